@@ -1,0 +1,9 @@
+"""Catches silent data corruption while a model trains, names the faulty SM, and repairs the result."""
+
+from corechecker.checker import Checker, protect
+from corechecker.errors import CheckError, CorruptionError
+from corechecker.records.findings import Finding, Report
+
+__version__ = "0.1.0"
+
+__all__ = ["CheckError", "Checker", "CorruptionError", "Finding", "Report", "protect"]

@@ -1,0 +1,5 @@
+"""``python -m corechecker``."""
+
+from corechecker.cli import main
+
+main()

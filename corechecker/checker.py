@@ -1,0 +1,212 @@
+"""``protect`` and its Checker: which steps are checked, and what a finding does to the run."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import torch.distributed as dist
+from torch import nn
+
+from corechecker import ranks
+from corechecker.errors import CheckError, CorruptionError
+from corechecker.messages import describe
+from corechecker.options import Options
+from corechecker.records.findings import Finding, Report
+from corechecker.router import ROUTER, Devices
+from corechecker.run_dir import ReportFile
+from corechecker.steps import CheckedStep, News
+from corechecker.verdict import Tally
+
+
+def protect(
+    model: nn.Module,
+    *,
+    every: int = 1,
+    on_fault: Literal["raise", "continue"] = "raise",
+    run_dir: str | os.PathLike[str] | None = None,
+    process_group: "dist.ProcessGroup | None" = None,
+) -> "Checker":
+    """Opens a checker. Every GEMM of the process is checked inside its ``step()``.
+
+    Args:
+        model: Supplies the layer names. It is not changed.
+        every: Check steps 0, ``every``, 2 * ``every`` and so on, and all steps after a finding.
+        on_fault: ``"raise"`` raises CorruptionError when a step has a finding. ``"continue"``
+            warns, and raises only for what is unresolved. Tiles are repaired either way.
+        run_dir: A folder for the report, which is written at every finding and on closing.
+        process_group: The ranks that share a verdict, by default all. Each must open a checker.
+    """
+    options = Options(every=every, on_fault=on_fault, run_dir=run_dir, process_group=process_group)
+    return Checker(model, options)
+
+
+class Checker:
+    """Made by ``protect``. Close it, or use it as a context manager."""
+
+    _open: "Checker | None" = None
+    _opening = threading.RLock()
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        *,
+        first_step: int = 0,
+        abandoned: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """``abandoned`` tells whether whoever should have closed this checker no longer can."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"protect() takes the model, an nn.Module, not {type(model).__name__}.")
+        self._model: nn.Module | None = model
+        self._options, self._abandoned = options, abandoned
+        self._first_step = self._next_step = first_step
+        self._in_step = False
+        self._routing = contextlib.ExitStack()
+        self._devices = Devices()
+        self._tallies: dict[str, Tally] = {}
+        self._known = News()
+        self._unchecked: Counter[str] = Counter()
+        self._steps_checked = self._gemms_checked = self._tiles_replayed = 0
+        self._simulated = not any(parameter.is_cuda for parameter in model.parameters())
+        self._alerted = False
+        with Checker._opening:
+            if Checker._open is not None and Checker._open._abandoned():
+                Checker._open.close()
+            if Checker._open is not None:
+                raise CheckError(
+                    "Another checker is open, and one checks every GEMM of the process. Use that "
+                    "one, or close() it first; `with protect(model) as checker:` does so for you."
+                )
+            self._file = None if options.run_dir is None else ReportFile(options.run_dir)
+            Checker._open = self
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Wraps all forward and backward passes of one optimizer step. Leaving gives the verdict.
+
+        Raises:
+            CorruptionError: The step has a finding; see ``on_fault``.
+            CheckError: The step was due to be checked, and could not be.
+        """
+        if self._model is None:
+            raise CheckError("This checker is closed. Open another with protect(model).")
+        if self._in_step:
+            raise CheckError(
+                "A step is already open. Use one `with checker.step():` for each optimizer step, "
+                "around all of its micro-batches."
+            )
+        index = self._next_step
+        self._next_step += 1
+        self._in_step = True
+        try:
+            if self._alerted or index % self._options.every == 0:
+                yield from self._check(CheckedStep(index, self._model, self._devices))
+            else:
+                yield
+        finally:
+            self._in_step = False
+
+    def report(self) -> Report:
+        """What the finished steps showed. It also works after ``close()``."""
+        return Report(
+            findings=self._naming(self._known.findings),
+            faulty_sms=self._faulty_sms(),
+            steps=self._next_step - self._first_step,
+            steps_checked=self._steps_checked,
+            gemms_checked=self._gemms_checked,
+            tiles_replayed=self._tiles_replayed,
+            unchecked=dict(self._unchecked),
+            simulated=self._simulated,
+        )
+
+    def close(self) -> None:
+        """Leaves the process as it was before ``protect``. Closing twice does nothing."""
+        with Checker._opening:
+            if Checker._open is self:
+                self._routing.close()
+                Checker._open, self._model, self._devices = None, None, Devices()
+                self._save()
+
+    def __enter__(self) -> "Checker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check(self, step: CheckedStep) -> Iterator[None]:
+        try:
+            with self._routing:
+                self._routing.enter_context(ROUTER.checking(step))
+                yield
+        except BaseException:
+            # The caller's exception goes first, and other ranks may never get here. But what the
+            # step found is kept, and must not be charged to the next one.
+            if findings := self._learn([self._conclude(step)]):
+                self._save()
+                self._warn(findings)
+            raise
+        news = self._conclude(step)
+        if self._model is None:
+            news.problems.append("the checker was closed inside the step. Close it afterwards.")
+        mine = news if news.findings or news.problems else None
+        everyone = ranks.exchange(mine, self._options.process_group)
+        findings = self._learn(everyone)
+        problems = [problem for news in everyone for problem in news.problems]
+        self._steps_checked += not problems
+        if findings:
+            self._save()
+        trouble = f"Step {step.index} could not be checked: {problems[0]}" if problems else ""
+        unresolved = any(finding.outcome == "unresolved" for finding in findings)
+        if findings and (unresolved or problems or self._options.on_fault == "raise"):
+            message = f"{describe(findings, self._faulty_sms())}\n{trouble}"
+            raise CorruptionError(message.rstrip(), findings)
+        if problems:
+            raise CheckError(trouble)
+        if findings:
+            self._warn(findings)
+
+    def _conclude(self, step: CheckedStep) -> News:
+        try:
+            news = step.conclude(self._tallies)
+        except (
+            RuntimeError
+        ) as error:  # a GPU in an error state must not leave the other ranks waiting
+            news = News(problems=[f"the ledger could not be read: {error}"])
+        if ranks.is_distributed():
+            news.problems = [f"on rank {ranks.this_rank()}, {text}" for text in news.problems]
+        self._gemms_checked += len(step.calls)
+        self._tiles_replayed += step.replayed
+        self._unchecked += step.unchecked
+        if self._devices:
+            self._simulated = any(device.simulated for device in self._devices.values())
+        return news
+
+    def _learn(self, everyone: list[News]) -> list[Finding]:
+        """Adds one step's news to what is known, and returns its findings."""
+        findings = [finding for news in everyone for finding in news.findings]
+        for news in everyone:
+            self._known.named.update(news.named)
+            self._known.convicted.update(news.convicted)
+        self._known.findings += findings
+        self._alerted |= bool(findings)
+        return self._naming(findings)
+
+    def _naming(self, findings: list[Finding]) -> list[Finding]:
+        """The findings with only those SMs that the evidence so far allows to be named."""
+        named = self._known.named
+        return [f if f.sm in named[f.device] else dataclasses.replace(f, sm=None) for f in findings]
+
+    def _faulty_sms(self) -> dict[str, list[int]]:
+        return {device: sorted(sms) for device, sms in self._known.convicted.items() if sms}
+
+    def _warn(self, findings: list[Finding]) -> None:
+        warnings.warn(describe(findings, self._faulty_sms()), RuntimeWarning, stacklevel=5)
+
+    def _save(self) -> None:
+        if self._file is not None:
+            self._file.write(self.report())

@@ -1,0 +1,31 @@
+"""The ``corechecker`` command. It exits 0 for clean, 1 for corruption, 2 for could not check."""
+
+import sys
+import traceback
+
+import typer
+
+from corechecker.cli.demo import demo
+from corechecker.cli.selftest import selftest
+from corechecker.cli.terminal import COULD_NOT_CHECK, UsageError
+from corechecker.errors import CheckError
+
+app = typer.Typer(
+    help="Catch silent data corruption on GPUs, name the faulty SM, and repair the result.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command()(selftest)
+
+
+def main() -> None:
+    try:
+        app(prog_name="corechecker")
+    except (CheckError, UsageError) as error:
+        print(f"corechecker: {error}", file=sys.stderr)
+        sys.exit(COULD_NOT_CHECK)
+    except Exception:  # Python's own status for a crash is 1, which would mean corruption
+        traceback.print_exc()
+        sys.exit(COULD_NOT_CHECK)

@@ -1,0 +1,160 @@
+"""``corechecker demo``: one fine-tuning job, run three times."""
+
+import contextlib
+import copy
+import functools
+import hashlib
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+import typer
+from rich.table import Table
+from torch import nn
+
+from corechecker.checker import protect
+from corechecker.cli import terminal
+from corechecker.devices import Device, open_device
+from corechecker.errors import CorruptionError
+from corechecker.faults import Fault, inject
+from corechecker.records.findings import Report
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+FAULTY_SM = 17
+BIT = 25
+LEARNING_RATE = 1e-4
+
+
+@dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    weights: str  # their SHA-256
+    report: Report | None
+
+
+def demo(
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = MODEL,
+    steps: Annotated[int, typer.Option(min=1, help="Optimizer steps in each run.")] = 4,
+    device: terminal.DeviceOption = "auto",
+    as_json: terminal.JsonOption = False,
+) -> None:
+    """Fine-tune three times: healthy, with a faulty SM, and with that SM under protection."""
+    where = terminal.choose_devices(device)[0]
+    from corechecker.cli import demo_model  # slow, and imports Triton, which --device configures
+
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    gpu = open_device(where)
+    if device == "interpreter" and model == MODEL:
+        subject, shape = demo_model.random_model(hidden=64, layers=1), (1, 32)
+    else:
+        subject = demo_model.load(model, is_default=model == MODEL)
+        shape = (4, 512) if where.type == "cuda" else (1, 128)
+    positions = torch.arange(steps * math.prod(shape)) % len(subject.tokens)
+    batches = subject.tokens[positions].view(steps, *shape).to(where)
+    fault = Fault(sm=gpu.sms[FAULTY_SM % len(gpu.sms)], bit=BIT)
+
+    out = terminal.console(stderr=as_json)
+    out.print(f"Fine-tuning {subject.name} on Python's manual.\nDevice: {gpu.name}.")
+    out.print(f"When faulty, SM {fault.sm} flips bit {BIT} of one number in each tile it computes.")
+    runs = {}
+    with terminal.progress_bar() as bar:
+        plan = {
+            "healthy, protected": ((), True),
+            "faulty, unprotected": ((fault,), False),
+            "faulty, protected": ((fault,), True),
+        }
+        tasks = {name: bar.add_task(name, total=steps, start=False) for name in plan}
+        for name, (faults, protected) in plan.items():
+            bar.start_task(tasks[name])
+            with inject(*faults):
+                runs[name] = _train(
+                    subject.model, batches, protected, functools.partial(bar.advance, tasks[name])
+                )
+
+    healthy, _, repaired = runs.values()
+    assert healthy.report is not None
+    assert repaired.report is not None
+    convicted = repaired.report.faulty_sms.get(gpu.id, [])
+    equal = repaired.weights == healthy.weights
+    passed = convicted == [fault.sm] and equal and not healthy.report.findings
+    if as_json:
+        summary = {
+            "format": "corechecker-demo",
+            "version": 1,
+            "passed": passed,
+            "model": subject.name,
+            "planted_sm": fault.sm,
+            "weights_equal": equal,
+            "losses": {
+                name: [loss if math.isfinite(loss) else None for loss in run.losses]
+                for name, run in runs.items()
+            },
+            "report": json.loads(repaired.report.to_json()),
+        }
+        print(json.dumps(summary, indent=1))
+    else:
+        _show(runs, gpu, convicted)
+    raise typer.Exit(terminal.CLEAN if passed else terminal.CORRUPTION)
+
+
+def _train(
+    start: nn.Module, batches: torch.Tensor, protected: bool, advance: Callable[[], None]
+) -> Run:
+    torch.manual_seed(0)
+    model = copy.deepcopy(start).to(batches.device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    losses = []
+    with contextlib.ExitStack() as stack:
+        checker = stack.enter_context(protect(model, on_fault="continue")) if protected else None
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Silent data corruption")  # the summary tells of it
+        stack.enter_context(contextlib.suppress(CorruptionError))  # and of a run cut short
+        for batch in batches:
+            with checker.step() if checker else contextlib.nullcontext():
+                with (
+                    torch.autocast("cuda", torch.bfloat16) if batch.is_cuda else torch.enable_grad()
+                ):
+                    loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            advance()
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().cpu().contiguous().numpy().data)
+    return Run(losses, digest.hexdigest(), checker.report() if checker else None)
+
+
+def _show(runs: dict[str, Run], gpu: Device, convicted: list[int]) -> None:
+    healthy, faulty, repaired = runs.values()
+    assert healthy.report is not None
+    assert repaired.report is not None
+    out = terminal.console()
+    table = Table("step", *runs, title="Loss")
+    for step in range(len(faulty.losses)):
+        losses = (run.losses[step : step + 1] for run in runs.values())
+        table.add_row(str(step), *(f"{loss[0]:.6f}" if loss else "stopped" for loss in losses))
+    out.print(table)
+    out.print(f"SMs of {gpu.id}, the convicted in brackets:")
+    out.print(terminal.sm_map(gpu.sms, convicted))
+    tiles = sum(finding.outcome == "repaired" for finding in repaired.report.findings)
+    names = ", ".join(f"SM {sm}" for sm in convicted) or "no SM"
+    out.print(
+        f"Convicted: {names}. {tiles} tiles repaired in {repaired.report.gemms_checked} GEMMs."
+    )
+    if healthy.report.findings:
+        out.print("The healthy run had findings too: this device may be faulty.", style="bold red")
+    for name, run in (("unprotected", faulty), ("repaired", repaired)):
+        if run.weights == healthy.weights:
+            out.print(
+                f"The {name} weights equal the healthy ones, bit for bit.", style="bold green"
+            )
+        else:
+            out.print(f"The {name} weights differ from the healthy ones.", style="red")

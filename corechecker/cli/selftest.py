@@ -1,0 +1,55 @@
+"""``corechecker selftest``."""
+
+import dataclasses
+import json
+from typing import Any
+
+import typer
+
+from corechecker.checks.selftest import run
+from corechecker.cli import terminal
+from corechecker.devices import open_device
+from corechecker.records.gemm import DTYPES
+
+
+def selftest(device: terminal.DeviceOption = "auto", as_json: terminal.JsonOption = False) -> None:
+    """Try the kernels: products match torch, replays agree, and a planted fault is repaired."""
+    places = terminal.choose_devices(device)
+    devices: list[dict[str, Any]] = []
+    with terminal.progress_bar() as bar:
+        task = bar.add_task("Self-test", total=len(places) * len(DTYPES))
+        for where in places:
+            opened, results = open_device(where), []
+            for precision in DTYPES:
+                results += [dataclasses.asdict(result) for result in run(where, precision)]
+                bar.advance(task)
+            devices.append(
+                {
+                    "device": opened.id,
+                    "name": opened.name,
+                    "simulated": opened.simulated,
+                    "results": results,
+                }
+            )
+    passed = not any(result["failure"] for entry in devices for result in entry["results"])
+    if as_json:
+        summary = {"format": "corechecker-selftest", "version": 1, "passed": passed}
+        print(json.dumps({**summary, "devices": devices}, indent=1))
+    else:
+        _show(devices, passed)
+    raise typer.Exit(terminal.CLEAN if passed else terminal.COULD_NOT_CHECK)
+
+
+def _show(devices: list[dict[str, Any]], passed: bool) -> None:
+    out = terminal.console()
+    for entry in devices:
+        out.print(f"{entry['name']} ({entry['device']})", style="bold")
+        for result in entry["results"]:
+            line = f"{result['precision']}: {result['test']}"
+            if result["failure"]:
+                out.print(f"  FAILED {line}: {result['failure']}", style="red")
+            else:
+                out.print(f"  ok     {line}")
+    out.print("The self-test passed." if passed else "The self-test failed.", style="bold")
+    if all(entry["simulated"] for entry in devices):
+        out.print("It ran on the CPU: no GPU was tested.")

@@ -1,0 +1,69 @@
+"""What the commands share: exit codes, the choice of device, and the terminal."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from corechecker.devices import INTERPRET
+
+CLEAN, CORRUPTION, COULD_NOT_CHECK = 0, 1, 2
+MAP_WIDTH = 12
+
+DeviceOption = Annotated[
+    str,
+    typer.Option(
+        help="auto (a GPU if there is one, else simulated), cuda, cuda:N, simulated, or "
+        "interpreter (the real kernels, slowly, on the CPU)."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+
+
+class UsageError(Exception):
+    """The user's input cannot be used. The message says why."""
+
+
+def console(*, stderr: bool = False) -> Console:
+    """With markup off, so that names and paths from the user stay text."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def progress_bar() -> Progress:
+    description, bar, *_ = Progress.get_default_columns()
+    return Progress(
+        description, bar, MofNCompleteColumn(), TimeElapsedColumn(), console=console(stderr=True)
+    )
+
+
+def choose_devices(name: str) -> list[torch.device]:
+    """The torch devices that ``--device`` stands for."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if name == "interpreter":
+        os.environ.update({INTERPRET: "1", "TRITON_INTERPRET": "1"})
+    if name in ("simulated", "interpreter") or (name == "auto" and not gpus):
+        return [torch.device("cpu")]
+    if not re.fullmatch(r"auto|cuda(:\d+)?", name):
+        raise UsageError(f"--device is auto, cuda, cuda:N, simulated or interpreter, not {name!r}.")
+    if chosen := [gpu for gpu in gpus if name in ("auto", "cuda", str(gpu))]:
+        return chosen
+    raise UsageError(f"There is no {name}: torch sees {len(gpus)} GPUs. Try --device simulated.")
+
+
+def sm_map(sms: Sequence[int], convicted: Collection[int]) -> Text:
+    """The SMs' ids in rows, the convicted in brackets so that they show without colour too."""
+    text = Text()
+    for position, sm in enumerate(sms, start=1):
+        if sm in convicted:
+            text.append(f"[{sm}]".rjust(5), style="bold white on red")
+        else:
+            text.append(f"{sm:4} ", style="green")
+        if position % MAP_WIDTH == 0 and position < len(sms):
+            text.append("\n")
+    return text

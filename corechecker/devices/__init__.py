@@ -1,0 +1,29 @@
+"""Where GEMMs run: a GPU, the simulated GPU, or the kernels in Triton's interpreter."""
+
+import os
+
+import torch
+
+from corechecker.devices.base import Device
+from corechecker.devices.simulated import SimulatedDevice
+from corechecker.errors import CheckError
+
+INTERPRET = "CORECHECKER_INTERPRET"
+"""Set to 1, beside TRITON_INTERPRET=1, to have CPU tensors go through the real kernels."""
+
+
+def open_device(where: torch.device, rank: int = 0) -> Device:
+    """A device with an empty ledger. CUDA tensors get the kernels or an error, nothing else."""
+    if where.type == "cpu" and os.environ.get(INTERPRET) != "1":
+        return SimulatedDevice(rank)
+    try:
+        from corechecker.devices.kernel_device import CudaDevice, InterpretedDevice
+
+        return InterpretedDevice(rank) if where.type == "cpu" else CudaDevice(where.index)
+    except (CheckError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CheckError(
+            f"corechecker's kernels cannot start on {where}: {error!r}. They need Triton 3.6 or "
+            "later and a C compiler. `corechecker selftest` tries them on their own."
+        ) from error

@@ -1,0 +1,96 @@
+"""What every device does."""
+
+import abc
+import random
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+from corechecker.records.fault import Fault
+from corechecker.records.gemm import Gemm, Precision
+from corechecker.records.ledger import SEATS, Ledger, Standing, most_barred
+from corechecker.records.tiling import Tiling, cdiv
+
+AUDIT_CHANCE = 1 / 32
+"""A replay costs one wave however few its tiles, so few GEMMs are audited, each with a wave."""
+
+LEDGER_CAPACITY = 65536
+
+
+class Stages(Protocol):
+    """The three stages of one GEMM, to be run in this order.
+
+    ``faults`` act on the arithmetic alone: no check reads them.
+    """
+
+    tiles: int
+
+    def checksum(self, faults: Sequence[Fault]) -> None: ...
+
+    def product(self, faults: Sequence[Fault], *, check: bool, audit: range | None = None) -> None:
+        """``audit`` holds the indices of the tiles to replay whatever their grade."""
+
+    def replay(self, faults: Sequence[Fault], call: int) -> None: ...
+
+
+class Device(abc.ABC):
+    """Computes GEMMs on numbered SMs, and keeps a ledger of the votes. Safe on any thread."""
+
+    id: str
+    name: str
+    simulated: bool
+    torch_device: torch.device
+    sms: tuple[int, ...]
+
+    def __init__(self) -> None:
+        self.audit_chance = AUDIT_CHANCE
+        self._audits = random.Random(0)
+        self._lock = threading.RLock()
+
+    @abc.abstractmethod
+    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
+        """The tilings that the device chooses from."""
+
+    @abc.abstractmethod
+    def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> AbstractContextManager[Stages]:
+        """Prepares one GEMM, by default in the tiling that the table gives its shape."""
+
+    def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[Fault] = ()) -> None:
+        """Computes, checks and repairs ``gemm.out``. ``call`` comes back in the ballots."""
+        with self.stages(gemm) as stages:
+            stages.checksum(faults)
+            stages.product(faults, check=True, audit=self._audit(stages.tiles))
+            stages.replay(faults, call)
+
+    def unchecked_gemm(self, gemm: Gemm, faults: Sequence[Fault] = ()) -> None:
+        """Computes ``gemm.out`` with the same bits, and looks at nothing."""
+        with self.stages(gemm) as stages:
+            stages.product(faults, check=False)
+
+    @abc.abstractmethod
+    def drain(self) -> Ledger:
+        """Waits for all GEMMs, and empties the ledger."""
+
+    def restrict(self, *, watched: Collection[int], quarantined: Collection[int]) -> None:
+        """Replaces the standing of every SM. Called between steps."""
+        standings = dict.fromkeys(watched, Standing.WATCHED)
+        unconvicted = [sm for sm in watched if sm not in quarantined]
+        for sm in unconvicted[: most_barred(len(self.sms))]:
+            standings[sm] |= Standing.BARRED
+        for sm in quarantined:
+            standings[sm] = Standing.WATCHED | Standing.BARRED | Standing.QUARANTINED
+        with self._lock:
+            self._set_standings(standings, barred=len(unconvicted))
+
+    @abc.abstractmethod
+    def _set_standings(self, standings: dict[int, Standing], *, barred: int) -> None: ...
+
+    def _audit(self, tiles: int) -> range | None:
+        """The tiles of this call to replay whatever their grade."""
+        if self._audits.random() >= self.audit_chance:
+            return None
+        stride = cdiv(tiles, max(1, len(self.sms) // SEATS))
+        return range(self._audits.randrange(stride), tiles, stride)

@@ -1,0 +1,195 @@
+"""The devices that run the Triton kernels: a GPU, and Triton's interpreter."""
+
+import abc
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from corechecker.devices.base import LEDGER_CAPACITY, Device
+from corechecker.errors import CheckError
+from corechecker.kernels import layout as at
+from corechecker.kernels.blocks import census_kernel
+from corechecker.kernels.launch import Grid, Launches, set_words
+from corechecker.kernels.numerics import INTERPRETED
+from corechecker.records.gemm import Gemm, Precision
+from corechecker.records.ledger import SEATS, Ballot, Ledger, Standing, Vote, most_barred
+from corechecker.records.limit import Grade, checksum_weights
+from corechecker.records.tiling import Tiling, cdiv, choose_tiling, tilings_within
+
+
+class KernelDevice(Device):
+    def __init__(self, sm_ids: int, capacity: int = LEDGER_CAPACITY) -> None:
+        """``sm_ids`` is the bound on SM ids, which may have gaps."""
+        super().__init__()
+        self._launches = itertools.count()
+        here, columns = self.torch_device, at.RECORD.value + set_words(sm_ids)
+        with torch.inference_mode(False):  # the host updates these outside inference mode too
+            self._board = at.Board(
+                weights=checksum_weights().to(here),
+                standings=torch.zeros(sm_ids, dtype=torch.int32, device=here),
+                totals=torch.zeros(at.TOTALS, dtype=torch.int64, device=here),
+                ballots=torch.empty(capacity, columns, dtype=torch.int64, device=here),
+                capacity=capacity,
+                most_barred=most_barred(len(self.sms)),
+            )
+        self._synchronize()
+
+    @contextlib.contextmanager
+    def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator[Launches]:
+        tiling = tiling or choose_tiling(gemm, self.tilings(gemm.precision), len(self.sms))
+        with self._lock, self.current():
+            yield Launches(
+                gemm,
+                tiling,
+                board=self._board,
+                sms=len(self.sms),
+                place=self._place,
+            )
+
+    def drain(self) -> Ledger:
+        with self._lock:
+            self._synchronize()
+            totals = self._board.totals.tolist()
+            logged = totals[at.LOGGED.value]
+            rows = self._board.ballots[:logged].tolist() if logged else []
+            self._board.totals[: at.BARRED_SMS.value].zero_()
+            self._synchronize()  # the next GEMM may run on another stream
+        return Ledger(
+            ballots=tuple(map(_read_ballot, rows)),
+            replayed=totals[at.REPLAYED.value],
+            unwitnessed=totals[at.UNWITNESSED.value],
+            overflowed=logged - len(rows),
+        )
+
+    def _set_standings(self, standings: dict[int, Standing], *, barred: int) -> None:
+        table = [int(standings.get(sm, 0)) for sm in range(len(self._board.standings))]
+        self._board.standings.copy_(torch.tensor(table, dtype=torch.int32, device="cpu"))
+        self._board.totals[at.BARRED_SMS.value] = barred
+        self._synchronize()
+
+    def _next_launch(self) -> int:
+        return next(self._launches) % 2**31
+
+    @abc.abstractmethod
+    def _place(self, blocks: int, items: int, excluded: int) -> Grid: ...
+
+    @abc.abstractmethod
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        """The context in which to launch."""
+
+    @abc.abstractmethod
+    def _synchronize(self) -> None: ...
+
+
+class CudaDevice(KernelDevice):
+    simulated = False
+
+    def __init__(self, index: int, capacity: int = LEDGER_CAPACITY) -> None:
+        gpu = torch.cuda.get_device_properties(index)
+        if INTERPRETED.value:
+            raise CheckError(
+                "A GPU cannot be checked in Triton's interpreter. Unset TRITON_INTERPRET."
+            )
+        if torch.version.hip or gpu.major < 8:
+            raise CheckError(
+                f"{gpu.name} cannot be checked: corechecker needs an NVIDIA GPU of compute "
+                "capability 8.0 (A100) or later."
+            )
+        self.id, self.name = f"GPU-{gpu.uuid}", gpu.name
+        self.torch_device = torch.device("cuda", index)
+        self._shared_memory = gpu.shared_memory_per_block_optin
+        blocks = 32 * gpu.multi_processor_count
+        with self.current():
+            found = torch.zeros(1 + blocks, dtype=torch.int32, device=self.torch_device)
+            census_kernel[(blocks,)](found, num_warps=8)
+        sm_ids, *seen = found.tolist()
+        # Other work may have kept the census off some SMs. Without gaps, their ids are known anyway.
+        gapless = sm_ids == gpu.multi_processor_count
+        self.sms = tuple(range(sm_ids) if gapless else sorted(set(seen)))
+        super().__init__(sm_ids, capacity)
+
+    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
+        return tilings_within(precision, self._shared_memory)
+
+    def _place(self, blocks: int, items: int, excluded: int) -> Grid:
+        return Grid(blocks, items, None, self._next_launch())
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self.torch_device)
+
+    def _synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+
+class InterpretedDevice(KernelDevice):
+    """The real kernels on CPU tensors, over a few virtual SMs. Slow: for tests and tiny models."""
+
+    name = "Triton's interpreter"
+    simulated = True
+    torch_device = torch.device("cpu")
+    sms = tuple(range(12))
+
+    def __init__(self, rank: int = 0, capacity: int = LEDGER_CAPACITY) -> None:
+        if not INTERPRETED.value:
+            raise CheckError(
+                "The kernels run on a CPU only in Triton's interpreter. Set TRITON_INTERPRET=1 "
+                "before Triton is imported."
+            )
+        self.id = f"interpreted-{rank}"
+        self._shuffle = random.Random(0)
+        super().__init__(len(self.sms), capacity)
+
+    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
+        return (Tiling(32, 64, 64, 8, 1),)
+
+    def _place(self, blocks: int, items: int, excluded: int) -> Grid:
+        sms = self._shuffle.sample(self.sms, min(blocks, len(self.sms)))
+        return self._grid(sms, sms, items, excluded)
+
+    def _grid(self, first: list[int], later: list[int], items: int, excluded: int) -> Grid:
+        # Blocks run one after another here, so the first would empty the queue without a share.
+        working = sum(not self._board.standings[sm] & excluded for sm in first)
+        placement = torch.tensor([first, later], dtype=torch.int32, device="cpu")
+        return Grid(len(first), cdiv(items, max(working, 1)), placement, self._next_launch())
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return np.errstate(all="ignore")  # a GPU overflows without a word
+
+    def _synchronize(self) -> None:
+        """The interpreter has finished when a launch returns."""
+
+
+def _read_ballot(row: list[int]) -> Ballot:
+    def sm_or_none(sm: int) -> int | None:
+        return None if sm == at.NOBODY.value else sm
+
+    state = row[at.STATE.value]
+    seats = [row[at.FIRST_SEAT.value + i * at.SEAT.value :] for i in range(SEATS) if state >> i & 1]
+    return Ballot(
+        call=row[at.CALL.value],
+        tile=(row[at.GROUP.value], row[at.ROW.value], row[at.COLUMN.value]),
+        owner=sm_or_none(row[at.OWNER.value]),
+        owner_result=row[at.OWNER_RESULT.value],
+        owner_grade=Grade(row[at.OWNER_GRADE.value]),
+        votes=tuple(
+            Vote(
+                sm_or_none(seat[at.SEAT_SM.value]),
+                seat[at.SEAT_RESULT.value],
+                seat[at.SEAT_STORED.value],
+                Grade(seat[at.SEAT_GRADE.value]),
+            )
+            for seat in seats
+        ),
+        rewritten=bool(state & at.REWRITTEN.value),
+        checksum_sms=frozenset(
+            32 * i + bit
+            for i, word in enumerate(row[at.RECORD.value :])
+            if word
+            for bit in range(32)
+            if word >> bit & 1
+        ),
+    )

@@ -1,0 +1,331 @@
+"""A GPU of 132 SMs, simulated on the CPU. It follows the kernels' protocol in torch ops."""
+
+import bisect
+import contextlib
+import dataclasses
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from corechecker.devices import arithmetic
+from corechecker.devices.arithmetic import Checksum, fingerprint
+from corechecker.devices.base import LEDGER_CAPACITY, Device
+from corechecker.records.fault import Fault
+from corechecker.records.gemm import Gemm, Precision
+from corechecker.records.ledger import (
+    SEATS,
+    Ballot,
+    Ledger,
+    Standing,
+    Vote,
+    agreeing_pair,
+    most_barred,
+)
+from corechecker.records.limit import Grade
+from corechecker.records.tiling import TILINGS, Tiling, cdiv, choose_tiling
+
+FEWEST_ROWS = 8
+
+
+class SimulatedDevice(Device):
+    name = "simulated GPU"
+    simulated = True
+    torch_device = torch.device("cpu")
+    sms = tuple(range(132))
+
+    def __init__(self, rank: int = 0, capacity: int = LEDGER_CAPACITY) -> None:
+        super().__init__()
+        self.id = f"simulated-{rank}"
+        self._capacity = capacity
+        self._standings: dict[int, Standing] = {}
+        self._barred = 0
+        self._next_owner = 0
+        self._launches = itertools.count()
+        self._seating = random.Random(0)
+        self._ballots: list[Ballot] = []
+        self._replayed = self._unwitnessed = self._overflowed = 0
+
+    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
+        return TILINGS[precision]
+
+    @contextlib.contextmanager
+    def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator["_Stages"]:
+        with self._lock, arithmetic.true_fp32():
+            yield _Stages(self, gemm, tiling or self._choose_tiling(gemm))
+
+    def drain(self) -> Ledger:
+        with self._lock:
+            ledger = Ledger(
+                ballots=tuple(self._ballots),
+                replayed=self._replayed,
+                unwitnessed=self._unwitnessed,
+                overflowed=self._overflowed,
+            )
+            self._ballots = []
+            self._replayed = self._unwitnessed = self._overflowed = 0
+        return ledger
+
+    def _set_standings(self, standings: dict[int, Standing], *, barred: int) -> None:
+        self._standings, self._barred = standings, barred
+
+    def _choose_tiling(self, gemm: Gemm) -> Tiling:
+        """An H100's tiling, with fewer rows where that spreads a small GEMM over more SMs.
+
+        Rows are checked one by one, so this leaves the sensitivity as it is.
+        """
+        tiling = choose_tiling(gemm, self.tilings(gemm.precision), len(self.sms))
+        groups, m, n, _ = gemm.shape
+        rows, width = tiling.rows, cdiv(n, tiling.columns)
+        while rows > FEWEST_ROWS and groups * cdiv(m, rows) * width < len(self.sms):
+            rows //= 2
+        return tiling._replace(rows=rows)
+
+    def _without(self, standing: Standing, sms: Sequence[int]) -> list[int]:
+        excluded = {sm for sm, its in self._standings.items() if its & standing}
+        return [sm for sm in sms if sm not in excluded]
+
+    def _deal(self, tiles: int) -> list[int]:
+        """The owners of a call: tile ``i`` goes to ``owners[i % len(owners)]``.
+
+        Each call goes on where the last one stopped, so that small GEMMs reach every SM.
+        """
+        pool = self._without(Standing.QUARANTINED, self.sms) or list(self.sms)
+        first = self._next_owner % len(pool)
+        self._next_owner = first + tiles
+        return (pool[first:] + pool[:first])[: max(tiles, 1)]
+
+    def _witnesses(self, owner: int) -> Iterator[int]:
+        eligible, last = self._without(Standing.BARRED, self.sms), owner
+        for _ in range(SEATS):
+            eligible = [sm for sm in eligible if sm // 2 != last // 2]
+            if eligible:
+                yield (last := self._seating.choice(eligible))
+
+    def _watch(self, sm: int | None) -> None:
+        if sm is not None and sm not in self._standings:
+            self._barred += 1
+            room = self._barred <= most_barred(len(self.sms))
+            self._standings[sm] = Standing.WATCHED | (Standing.BARRED if room else Standing.SOUND)
+
+    def _log(self, ballot: Ballot) -> None:
+        if len(self._ballots) < self._capacity:
+            self._ballots.append(ballot)
+        else:
+            self._overflowed += 1
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    index: int
+    result: int
+    grade: Grade
+    owed: bool
+
+
+class _Part:
+    """A dense product: all of a batched GEMM, or one group of a ragged one."""
+
+    def __init__(self, gemm: Gemm, tiling: Tiling, first: int, origin: tuple[int, int]) -> None:
+        self.gemm, self.tiling, self.first, self.origin = gemm, tiling, first, origin
+        groups, m, n, _ = gemm.shape
+        self.grid = (groups, cdiv(m, tiling.rows), cdiv(n, tiling.columns))
+        self.end = first + math.prod(self.grid)
+        self.checksum: Checksum
+        self.suspects: list[_Suspect] = []
+
+    def place(self, index: int) -> tuple[int, int, int]:
+        """A tile's group, strip and panel."""
+        rest, panel = divmod(index - self.first, self.grid[2])
+        return *divmod(rest, self.grid[1]), panel
+
+    def index(self, group: int, strip: int, panel: int) -> int:
+        return self.first + (group * self.grid[1] + strip) * self.grid[2] + panel
+
+    def where(self, index: int) -> tuple[int, slice, slice]:
+        group, strip, panel = self.place(index)
+        rows, columns = self.tiling.rows, self.tiling.columns
+        return (
+            group,
+            slice(strip * rows, (strip + 1) * rows),
+            slice(panel * columns, (panel + 1) * columns),
+        )
+
+
+def _split(gemm: Gemm, tiling: Tiling) -> list[_Part]:
+    if gemm.offsets is None:
+        return [_Part(gemm, tiling, 0, (0, 0))]
+    _, m, _, k = gemm.shape
+    size = m if gemm.ragged == "rows" else k
+    bounds = [0, *gemm.offsets.clamp(0, size).tolist()]
+    parts: list[_Part] = []
+    for group, span in enumerate(itertools.starmap(slice, itertools.pairwise(bounds))):
+        one = slice(group, group + 1)
+        rows, depth = (span, slice(0, k)) if gemm.ragged == "rows" else (slice(0, m), span)
+        dense = dataclasses.replace(
+            gemm,
+            a=gemm.a[one, rows, depth],
+            b=gemm.b[one, depth],
+            out=gemm.out[one, rows],
+            addend=None if gemm.addend is None else gemm.addend[one, rows],
+            ragged="none",
+            offsets=None,
+        )
+        if dense.out.numel():
+            parts.append(_Part(dense, tiling, parts[-1].end if parts else 0, (group, rows.start)))
+    return parts
+
+
+class _Stages:
+    def __init__(self, device: SimulatedDevice, gemm: Gemm, tiling: Tiling) -> None:
+        self._device, self._tiling = device, tiling
+        self._parts = _split(gemm, tiling)
+        self.tiles = self._parts[-1].end if self._parts else 0
+        self._owners = device._deal(self.tiles)
+        # As on a GPU, the checksum of a small GEMM lands on the same few SMs as its product.
+        self._checkers = (
+            device._without(Standing.BARRED, self._owners)
+            or device._without(Standing.BARRED, device.sms)
+            or self._owners
+        )
+        self._launch = next(device._launches)
+
+    def checksum(self, faults: Sequence[Fault]) -> None:
+        for part in self._parts:
+            gemm, (groups, strips, panels) = part.gemm, part.grid
+            a = arithmetic.operand(gemm.a, gemm.precision)
+            b = arithmetic.operand(gemm.b, gemm.precision)
+            encoded, b_squares = arithmetic.row_sums(b, self._tiling.columns)
+            if faults:
+                for group, panel in itertools.product(range(groups), range(panels)):
+                    index = part.index(group, 0, panel)
+                    where = (group, slice(None), slice(panel, panel + 1))
+                    self._corrupt(faults, encoded, where, self._checker(index), "encode", index)
+            expected = torch.bmm(a, encoded)
+            if faults:
+                for group, strip in itertools.product(range(groups), range(strips)):
+                    index = part.index(group, strip, 0)
+                    rows = part.where(index)[:2]
+                    self._corrupt(faults, expected, rows, self._checker(index + 1), "expect", index)
+            part.checksum = Checksum(
+                expected,
+                torch.linalg.vecdot(a, a)[:, :, None],
+                b_squares.sum(1, keepdim=True),
+                a.shape[2],
+                self._tiling.columns,
+                gemm.precision,
+            )
+
+    def product(self, faults: Sequence[Fault], *, check: bool, audit: range | None = None) -> None:
+        for part in self._parts:
+            acc = arithmetic.accumulate(part.gemm)
+            for sm in {fault.sm for fault in faults}:
+                for index in self._owned(part, sm):
+                    self._corrupt(faults, acc, part.where(index), sm, "product", index)
+            part.gemm.out.copy_(arithmetic.finish(acc, part.gemm, ()))
+            if check:
+                self._file_suspects(part, acc, audit or range(0))
+
+    def replay(self, faults: Sequence[Fault], call: int) -> None:
+        for part in self._parts:
+            if part.suspects:
+                acc = arithmetic.accumulate(part.gemm)
+                for suspect in part.suspects:
+                    self._vote(faults, part, suspect, acc, call)
+
+    def _checker(self, item: int) -> int:
+        return self._checkers[item % len(self._checkers)]
+
+    def _owned(self, part: _Part, sm: int) -> range:
+        if sm not in self._owners:
+            return range(0)
+        return _within(range(self._owners.index(sm), self.tiles, len(self._owners)), part)
+
+    def _corrupt(
+        self,
+        faults: Sequence[Fault],
+        values: torch.Tensor,
+        where: tuple[int | slice, ...],
+        sm: int,
+        stage: str,
+        item: int,
+    ) -> None:
+        """The twin of ``kernels.injection.corrupt``, in place."""
+        for i, fault in enumerate(faults):
+            if fault.sm == sm:
+                draw = random.Random(f"{fault.seed} {i} {sm} {self._launch} {stage} {item}")
+                bits = values[where].view(torch.int32)
+                if bits.numel() and draw.random() < fault.rate:
+                    mask = -(2**31) if fault.bit == 31 else 1 << fault.bit
+                    bits[draw.randrange(bits.shape[0]), draw.randrange(bits.shape[1])] ^= mask
+
+    def _file_suspects(self, part: _Part, acc: torch.Tensor, audit: range) -> None:
+        groups, strips, panels = part.grid
+        by_row = part.checksum.grades(acc)
+        padding = (0, 0, 0, strips * self._tiling.rows - by_row.shape[1])
+        by_tile = torch.nn.functional.pad(by_row, padding).view(groups, strips, -1, panels)
+        grades = by_tile.amax(2).flatten()
+        owed = set((grades.nonzero().flatten() + part.first).tolist())
+        for sm, standing in self._device._standings.items():
+            if standing & Standing.WATCHED:
+                owed.update(self._owned(part, sm))
+        for index in sorted(owed.union(_within(audit, part))):
+            result = fingerprint(part.gemm.out[part.where(index)])
+            grade = Grade(int(grades[index - part.first]))
+            part.suspects.append(_Suspect(index, result, grade, index in owed))
+
+    def _vote(
+        self, faults: Sequence[Fault], part: _Part, suspect: _Suspect, acc: torch.Tensor, call: int
+    ) -> None:
+        """The twin of ``kernels.replay.cast_vote``, for all witnesses in turn."""
+        device, index = self._device, suspect.index
+        group, _, panel = place = part.place(index)
+        where = part.where(index)
+        checksum = part.checksum.of_tile(group, where[1], panel)
+        owner = self._owners[index % len(self._owners)]
+        stored = fingerprint(part.gemm.out[where])
+        votes: list[Vote] = []
+        for sm in device._witnesses(owner):
+            mine = acc[where].clone()
+            self._corrupt(faults, mine, (), sm, "replay", index)
+            tile = arithmetic.finish(mine, part.gemm, where)
+            grade = Grade(int(checksum.grades(mine[None]).max()))
+            votes.append(Vote(sm, fingerprint(tile), stored, grade))
+            if agreeing_pair(votes):
+                break
+        pair = agreeing_pair(votes)
+        if pair is None and len(votes) < SEATS:
+            doubted = any(not vote.result == stored == suspect.result for vote in votes)
+            device._unwitnessed += suspect.owed or doubted
+            return
+        device._replayed += 1
+        if pair and len(votes) < SEATS and pair.result == stored and pair.grade < Grade.GROSS:
+            return
+        credible = pair is not None and (pair.grade < Grade.FAIL or suspect.grade >= Grade.FAIL)
+        rewritten = credible and votes[-1].result != stored
+        if rewritten:
+            part.gemm.out[where] = tile
+        truth = pair.result if pair else suspect.result
+        for party, result in [(owner, suspect.result), *((v.sm, v.result) for v in votes)]:
+            if result != truth:
+                device._watch(party)
+        encoder, summer = part.index(group, 0, panel), part.index(*place[:2], 0) + 1
+        device._log(
+            Ballot(
+                call=call,
+                tile=(part.origin[0] + group, part.origin[1] + where[1].start, where[2].start),
+                owner=owner,
+                owner_result=suspect.result,
+                owner_grade=suspect.grade,
+                votes=tuple(votes),
+                rewritten=rewritten,
+                checksum_sms=frozenset({self._checker(encoder), self._checker(summer)}),
+            )
+        )
+
+
+def _within(indices: range, part: _Part) -> range:
+    return indices[bisect.bisect_left(indices, part.first) : bisect.bisect_left(indices, part.end)]

@@ -1,0 +1,30 @@
+"""Fault injection, for tests and evaluation."""
+
+from contextlib import AbstractContextManager
+
+import torch
+
+from corechecker.devices import open_device
+from corechecker.ranks import this_rank
+from corechecker.records.fault import Fault
+from corechecker.router import ROUTER, require_sms
+
+__all__ = ["Fault", "inject"]
+
+
+def inject(*faults: Fault) -> AbstractContextManager[None]:
+    """Makes SMs faulty inside a ``with`` block, with or without a checker.
+
+    In the block, GEMMs outside checked steps go through corechecker's product too, with the checks
+    off, so that the faults hit them as they would hit the vendor's kernels.
+    """
+    for fault in faults:
+        if not isinstance(fault, Fault):
+            raise TypeError(
+                f"inject() takes Faults, not {type(fault).__name__}: "
+                "write inject(Fault(sm=17)), or inject(*faults) for a list."
+            )
+    mine = tuple(fault for fault in faults if fault.rank in (None, this_rank()))
+    if not torch.cuda.is_available():
+        require_sms(mine, open_device(torch.device("cpu")))
+    return ROUTER.injecting(mine)

@@ -1,0 +1,133 @@
+"""The Trainer callback."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Literal
+
+import torch.distributed as dist
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from corechecker.checker import Checker
+from corechecker.errors import CheckError
+from corechecker.options import Options
+
+
+class CoreCheckerCallback(TrainerCallback):
+    """Checks a Trainer's steps. It takes the options of ``corechecker.protect``.
+
+    A finding raises out of ``trainer.train()`` before that step's update, and the checker is closed
+    as it does. ``checker`` is None until training begins, and its report outlasts the run.
+    """
+
+    def __init__(
+        self,
+        *,
+        every: int = 1,
+        on_fault: Literal["raise", "continue"] = "raise",
+        run_dir: str | os.PathLike[str] | None = None,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        self._options = Options(
+            every=every, on_fault=on_fault, run_dir=run_dir, process_group=process_group
+        )
+        self.checker: Checker | None = None
+        self._run = contextlib.ExitStack()
+        self._step: contextlib.ExitStack | None = None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._run.close()  # left open if an earlier train() died outside training_step
+        self._step = None
+        trainer = _trainer_in(inspect.currentframe())
+        self.checker = self._run.enter_context(
+            Checker(
+                kwargs["model"],
+                self._options,
+                first_step=state.global_step,
+                abandoned=_has_left(trainer),
+            )
+        )
+        if trainer is not None:
+            self._guard(trainer)
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        assert self.checker is not None
+        if self._step is None:
+            self._step = contextlib.ExitStack()
+            self._step.enter_context(self.checker.step())
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # Raising is the only way out: with should_training_stop the update is still applied.
+        self._closing_on_error(self._end_step)()
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        with self._run:
+            if self._step is not None:  # stopped between two micro-batches
+                self._end_step()
+
+    def _end_step(self) -> None:
+        step, self._step = self._step, None
+        if step is None:
+            raise CheckError(
+                "The Trainer came to an update without calling on_step_begin, so the step was not "
+                "checked. Wrap it in `with checker.step():` yourself; see corechecker.protect."
+            )
+        step.close()
+
+    def _guard(self, trainer: Trainer) -> None:
+        """No callback hears of an exception, so a step that raises must close the checker itself."""
+        attributes = vars(trainer)
+        if "training_step" in attributes:
+            self._run.callback(attributes.update, training_step=attributes["training_step"])
+        else:
+            self._run.callback(attributes.pop, "training_step", None)
+        attributes["training_step"] = self._closing_on_error(trainer.training_step)
+
+    def _closing_on_error(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except BaseException:
+                step, self._step = self._step, None
+                with self._run, step or contextlib.nullcontext():
+                    raise
+
+        return guarded
+
+
+def _trainer_in(frame: FrameType | None) -> Trainer | None:
+    """The Trainer whose ``train`` is on this stack. Callbacks are not told."""
+    while frame is not None:
+        if frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), Trainer):
+            trainer: Trainer = frame.f_locals["self"]
+            return trainer
+        frame = frame.f_back
+    return None
+
+
+def _has_left(trainer: Trainer | None) -> Callable[[], bool]:
+    """A test of whether ``train`` is over. After an exception, ``on_train_end`` never comes."""
+    if trainer is None:
+        return lambda: False
+    thread, mine = threading.get_ident(), weakref.ref(trainer)
+
+    def has_left() -> bool:
+        running = _trainer_in(sys._current_frames().get(thread))
+        return running is None or running is not mine()
+
+    return has_left

@@ -1,0 +1,54 @@
+"""Which module a GEMM belongs to.
+
+The forward pass is read off the Python stack, and the backward pass is matched to it by autograd's
+sequence numbers. Hooks would do too, but they would be copied and pickled with the model, and
+make torch.compile recompile.
+"""
+
+import inspect
+import threading
+
+from torch import nn
+
+from corechecker.intercept import torch_private
+
+
+class Locator:
+    """Follows the GEMMs of one step."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[int | None, ...], tuple[int, nn.Module]] = {}
+
+    def locate(self, shape: tuple[int, ...]) -> tuple[nn.Module | None, str]:
+        """The module and the phase of the GEMM that this thread is running."""
+        backward = torch_private.in_backward()
+        module = _calling_module()
+        # A product and its two gradients have the same sizes in another order. With the sizes in
+        # the key, two threads that count their nodes separately rarely collide.
+        sizes = sorted(shape)
+        if module is not None:
+            key, thread = (torch_private.newest_node(), *sizes), threading.get_ident()
+            # Under no_grad the newest node is an earlier GEMM's, which keeps it.
+            if self._nodes.get(key, (None,))[0] != thread:
+                self._nodes[key] = thread, module
+        elif backward:
+            _, module = self._nodes.get((torch_private.running_node(), *sizes), (None, None))
+        return module, "backward" if backward else "forward"
+
+
+def _calling_module() -> nn.Module | None:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not torch_private.BACKWARD_CALL:
+        if frame.f_code is torch_private.MODULE_CALL:
+            module: nn.Module = frame.f_locals["self"]
+            return module
+        frame = frame.f_back
+    return None
+
+
+def layer_names(model: nn.Module) -> dict[int, str]:
+    """Names by the module's ``id``, without the wrapper that torch.compile adds."""
+    return {
+        id(module): ".".join(part for part in name.split(".") if part != "_orig_mod")
+        for name, module in model.named_modules()
+    }

@@ -1,0 +1,199 @@
+"""From the arguments of an aten op to a Gemm.
+
+A reader returns None for a call that it cannot take. That includes invalid calls: they go on to
+torch's own kernel, which raises its usual error.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corechecker.records.gemm import Gemm, Precision, Ragged
+from corechecker.records.tiling import cdiv
+
+Reading = tuple[Gemm, Tensor]
+"""The Gemm, and the tensor that the op returns once it has run."""
+
+Reader = Callable[..., Reading | None]
+
+
+class NoProduct(Exception):  # noqa: N818 - not an error
+    """The call multiplies nothing, so there is nothing to check or to list."""
+
+
+def precision_of(a: Tensor) -> Precision | None:
+    if a.dtype == torch.bfloat16:
+        return "bf16"
+    if a.dtype == torch.float16:
+        return "fp16"
+    if a.dtype != torch.float32:
+        return None
+    return "tf32" if a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
+
+
+def _read_product(
+    dims: int,
+    addend: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+    out: Tensor | None = None,
+) -> Reading | None:
+    if a.dim() != dims or b.dim() != dims:
+        return None
+    shape = (*a.shape[:-1], b.shape[-1])
+    if 0 in shape or a.shape[-1] == 0 or alpha == 0:
+        raise NoProduct
+    precision, dtype = precision_of(a), out_dtype or a.dtype
+    if (
+        precision is None
+        or b.shape[:-1] != (*a.shape[:-2], a.shape[-1])
+        or dtype not in (a.dtype, torch.float32)
+        or not _is_like(b, a, a.dtype)
+        or isinstance(alpha, complex)
+        or isinstance(beta, complex)
+    ):
+        return None
+    if addend is not None:
+        fits = all(s in (1, t) for s, t in zip(addend.shape[::-1], shape[::-1], strict=False))
+        if not (fits and addend.dim() <= dims and _is_like(addend, a, a.dtype, dtype)):
+            return None
+    if out is None:
+        out = a.new_empty(shape, dtype=dtype)
+    elif _is_like(out, a, dtype) and _can_hold(out, shape):
+        if out.shape != shape:
+            out.resize_(shape)
+        a, b = _apart(a, out), _apart(b, out)
+        if addend is not None and beta != 0:
+            addend = _apart(addend, out)
+    else:
+        return None
+    result = out
+    if dims == 2:
+        a, b, out = a[None], b[None], out[None]
+    # With beta == 0 torch never reads the addend, so a NaN in it must not spread.
+    addend = None if addend is None or beta == 0 else addend.expand(out.shape)
+    gemm = Gemm(a=a, b=b, out=out, precision=precision, addend=addend, alpha=alpha, beta=beta)
+    return gemm, result
+
+
+def _is_like(x: Tensor, a: Tensor, *dtypes: torch.dtype) -> bool:
+    return x.dtype in dtypes and x.device == a.device and x.layout == torch.strided
+
+
+def _can_hold(out: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether ``out`` is empty, or has this shape and a place of its own for each element."""
+    if out.numel() == 0:
+        return True
+    return out.shape == shape and all(s or n == 1 for s, n in zip(out.stride(), shape, strict=True))
+
+
+def _apart(x: Tensor, out: Tensor) -> Tensor:
+    """``x``, or a copy if writing ``out`` could change it: a replay needs the old values."""
+    (x_start, x_end), (out_start, out_end) = _extent(x), _extent(out)
+    return x.clone() if x_start < out_end and out_start < x_end else x
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def _plain(dims: int) -> Reader:
+    return lambda *args, **kwargs: _read_product(dims, None, *args, **kwargs)
+
+
+def _adding(dims: int) -> Reader:
+    return lambda *args, **kwargs: _read_product(dims, *args, **kwargs)
+
+
+def _in_place(dims: int) -> Reader:
+    def read(target: Tensor, a: Tensor, b: Tensor, **scalars: Any) -> Reading | None:
+        if target.numel() == 0:
+            raise NoProduct  # or a wrong shape, which torch reports: unlike out=, it is not resized
+        return _read_product(dims, target, a, b, out=target, **scalars)
+
+    return read
+
+
+def _read_grouped(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Reading | None:
+    precision = precision_of(a)
+    if (
+        precision is None
+        or bias is not None
+        or out_dtype not in (None, a.dtype)
+        or not _is_like(b, a, a.dtype)
+        or not {a.dim(), b.dim()} <= {2, 3}
+        or a.shape[-1] != b.shape[-2]
+        or (offs is None) != (a.dim() == b.dim() == 3)
+        or not (offs is None or (offs.dim() == 1 and _is_like(offs, a, torch.int32)))
+    ):
+        return None
+    groups, m, n = len(a if offs is None else offs), a.shape[-2], b.shape[-1]
+    if any(x.dim() == 3 and len(x) != groups for x in (a, b)):
+        return None
+    if groups == 0 or m == 0 or n == 0 or a.shape[-1] == 0:
+        raise NoProduct
+    pitch = cdiv(n * a.element_size(), 16) * 16 // a.element_size()  # as torch pads its rows
+    if a.dim() == b.dim():
+        result = a.new_empty_strided((groups, m, n), (m * pitch, pitch, 1))
+    else:
+        result = a.new_empty_strided((m, n), (pitch, 1))
+    ragged: Ragged = "none" if offs is None else "depth" if a.dim() == b.dim() else "rows"
+    ragged_columns = a.dim() > b.dim()
+    a, b, out = (x.expand(groups, -1, -1) for x in (a, b, result))
+    if ragged_columns:
+        a, b, out = b.mT, a.mT, out.mT
+    offsets = None if offs is None else offs.contiguous()
+    return Gemm(a=a, b=b, out=out, precision=precision, ragged=ragged, offsets=offsets), result
+
+
+READERS: dict[str, Reader] = {
+    "aten::mm": _plain(2),
+    "aten::bmm": _plain(3),
+    "aten::addmm": _adding(2),
+    "aten::baddbmm": _adding(3),
+    "aten::addmm_": _in_place(2),
+    "aten::baddbmm_": _in_place(3),
+    "aten::_grouped_mm": _read_grouped,
+}
+"""The ops that are checked, in all their overloads."""
+
+_UNCHECKED_ATEN = """
+    mv addmv addmv_ dot vdot addr addr_ addbmm addbmm_ _addmm_activation _foreach_mm
+    _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _int_mm _mixed_dtypes_linear
+    _weight_int4pack_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm _dyn_quant_matmul_4bit
+    _cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm
+    _sparse_semi_structured_linear
+    convolution convolution_backward _cudnn_rnn _cudnn_rnn_backward
+    mkldnn_rnn_layer mkldnn_rnn_layer_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _flash_attention_forward _flash_attention_backward
+    _efficient_attention_forward _efficient_attention_backward
+    _cudnn_attention_forward _cudnn_attention_backward
+"""
+
+UNCHECKED: tuple[str, ...] = (
+    *(f"aten::{name}" for name in _UNCHECKED_ATEN.split()),
+    *(
+        f"flash_attn::_flash_attn_{kind}{phase}"
+        for kind in ("", "varlen_")
+        for phase in ("forward", "backward")
+    ),
+    *(f"bitsandbytes::{name}" for name in ("int8_linear_matmul", "gemv_4bit")),
+)
+"""Ops that multiply matrices and cannot be checked yet. They are counted, where they exist."""

@@ -1,0 +1,93 @@
+"""From a queue index to a tile, and from a tile to addresses."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from corechecker.kernels.layout import Matrix, Problem
+
+BAND = tl.constexpr(8)
+"""Strips that are worked on together, so that their tiles share A and B in the L2 cache."""
+
+
+class Tile(NamedTuple):
+    """``row >= row_end`` marks an empty slot of a ragged product."""
+
+    strip: Any
+    across: Any  # its place in the strip
+    group: Any
+    row: Any
+    row_end: Any
+    column: Any
+    k_start: Any
+    k_end: Any
+
+
+@triton.jit
+def group_start(p: Problem, group: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Clamped, so that bad offsets cannot lead outside the tensors."""
+    offset = tl.load(p.offsets + group - 1, mask=group > 0, other=0)
+    return tl.minimum(tl.maximum(offset, 0), size)
+
+
+@triton.jit
+def locate(
+    p: Problem, slot: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, RAGGED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The group of a block of an axis, the block's start, and the group's end.
+
+    On a ragged axis a group's first slot is ``start // BLOCK + group``. That leaves room for every
+    partial block, and needs neither the offsets on the host nor a prefix sum.
+    """
+    if RAGGED:
+        group = slot * 0
+        last = group + p.groups - 1
+        while group < last:
+            middle = (group + last + 1) // 2
+            reached = group_start(p, middle, size) // BLOCK + middle <= slot
+            group = tl.where(reached, middle, group)
+            last = tl.where(reached, last, middle - 1)
+        start = group_start(p, group, size)
+        first = start + (slot - start // BLOCK - group) * BLOCK
+        end = group_start(p, group + 1, size)
+    else:
+        per_group = (size + BLOCK - 1) // BLOCK
+        group = slot // per_group
+        first = slot % per_group * BLOCK
+        end = size
+    return group, first, end
+
+
+@triton.jit
+def tiles_across(p: Problem, V: tl.constexpr) -> tl.tensor:
+    return (p.n + V.columns - 1) // V.columns
+
+
+@triton.jit
+def tile_in(p: Problem, strip: tl.tensor, across: tl.tensor, V: tl.constexpr) -> Tile:
+    group, row, row_end = locate(p, strip, p.m, V.rows, V.ragged == "rows")
+    if V.ragged == "depth":
+        k_start = group_start(p, group, p.k)
+        k_end = tl.maximum(group_start(p, group + 1, p.k), k_start)
+    else:
+        k_start = 0
+        k_end = p.k
+    return Tile(strip.to(tl.int64), across, group, row, row_end, across * V.columns, k_start, k_end)
+
+
+@triton.jit
+def tile_at(p: Problem, index: tl.tensor, tiles: tl.tensor, V: tl.constexpr) -> Tile:
+    """The queue's order: down each column of a band, band after band."""
+    width = tiles_across(p, V)
+    first = index // (BAND * width) * BAND
+    height = tl.minimum(tiles // width - first, BAND)
+    within = index % (BAND * width)
+    return tile_in(p, first + within % height, within // height, V)
+
+
+@triton.jit
+def addresses(x: Matrix, group: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    start = x.data + group.to(tl.int64) * x.group_stride
+    down = rows.to(tl.int64)[:, None] * x.row_stride
+    return start + down + columns.to(tl.int64)[None, :] * x.column_stride

@@ -1,0 +1,120 @@
+"""The kernels' arguments, and where things sit in their buffers.
+
+The fields hold torch tensors and Python numbers on the host, and Triton values in a kernel.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from corechecker.records import ledger
+from corechecker.records.ledger import Standing
+
+
+class Matrix(NamedTuple):
+    data: Any
+    group_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+
+class Problem(NamedTuple):
+    """A Gemm. Fields that the variant does not read hold a placeholder."""
+
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    addend: Matrix
+    offsets: Any
+    groups: Any
+    m: Any
+    n: Any
+    k: Any
+    alpha: Any
+    beta: Any
+
+
+class Scratch(NamedTuple):
+    """One call's buffers. A strip is a row of tiles; a panel is the part of B under a column."""
+
+    counters: Any  # int32, zeroed: see ENCODE_QUEUE and below
+    panel_sms: Any  # int32 [panel, word], zeroed: a bit for each SM that encoded it
+    strip_sms: Any  # int32 [strip, word], zeroed: a bit for each SM that formed its expected sums
+    panel_squares: Any  # fp32 [panel], zeroed
+    row_squares: Any  # fp32 [strip, row], zeroed
+    expected: Any  # fp32 [strip, column of tiles, row], zeroed
+    encoded: Any  # [group, column of tiles, high or low, k]
+    suspects: Any  # int64 [suspect, RECORD]
+    desks: Any  # [block, row, column]: where a witness puts its result
+
+
+class Board(NamedTuple):
+    """One device's buffers, which outlive a call."""
+
+    weights: Any  # fp32 [column]
+    standings: Any  # int32 [SM]
+    totals: Any  # int64: see LOGGED and below
+    ballots: Any  # int64 [ballot, RECORD + word]
+    capacity: Any
+    most_barred: Any
+
+
+class Variant(NamedTuple):
+    """What a kernel is compiled for."""
+
+    rows: int
+    columns: int
+    depth: int
+    precision: str
+    error_per_term: float
+    ragged: str
+    has_addend: bool
+    words: int  # 32-bit words in a set of SMs; a power of two
+
+
+# Scratch.counters. A queue is two cells: items taken, and blocks that declined to work.
+ENCODE_QUEUE = tl.constexpr(0)
+EXPECT_QUEUE = tl.constexpr(2)
+PRODUCT_QUEUE = tl.constexpr(4)
+FILED = tl.constexpr(6)
+CLOSED = tl.constexpr(7)
+COUNTERS = 8
+
+# Board.totals
+LOGGED = tl.constexpr(0)
+REPLAYED = tl.constexpr(1)
+UNWITNESSED = tl.constexpr(2)
+BARRED_SMS = tl.constexpr(3)
+TOTALS = 4
+
+# A suspect's record. A ballot is a copy of it, followed by the set of its checksum's SMs.
+INDEX = tl.constexpr(0)
+STATE = tl.constexpr(1)
+CALL = tl.constexpr(2)
+GROUP = tl.constexpr(3)
+ROW = tl.constexpr(4)
+COLUMN = tl.constexpr(5)
+OWNER = tl.constexpr(6)
+OWNER_RESULT = tl.constexpr(7)
+OWNER_GRADE = tl.constexpr(8)
+FIRST_SEAT = tl.constexpr(9)
+RECORD = tl.constexpr(32)
+
+# A seat in that record
+SEAT_TPC = tl.constexpr(0)
+SEAT_SM = tl.constexpr(1)
+SEAT_RESULT = tl.constexpr(2)
+SEAT_STORED = tl.constexpr(3)
+SEAT_GRADE = tl.constexpr(4)
+SEAT = tl.constexpr(5)
+SEATS = tl.constexpr(ledger.SEATS)
+
+# A record's STATE. Below these is a bit for each seat that has voted.
+OWED = tl.constexpr(8)  # to leave it without a verdict is "could not check"
+DECIDED = tl.constexpr(16)
+REWRITTEN = tl.constexpr(32)
+
+NOBODY = tl.constexpr(-1)
+WATCHED = tl.constexpr(int(Standing.WATCHED))
+BARRED = tl.constexpr(int(Standing.BARRED))
+QUARANTINED = tl.constexpr(int(Standing.QUARANTINED))

@@ -1,0 +1,71 @@
+"""Casts and dots that mean the same on a GPU and in Triton's interpreter.
+
+The interpreter multiplies bf16 as if it were an integer and truncates when it casts to bf16, so
+there the bits are handled directly.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+QUIET_NAN = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        wide = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def bits_of(x: tl.tensor) -> tl.tensor:
+    """The bits of fp32 values, with all NaNs made alike."""
+    return tl.where(x != x, QUIET_NAN, x.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounds fp32 to the nearest value of DTYPE, ties to even."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = bits_of(x)
+        y = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        y = x.to(DTYPE)
+    return y
+
+
+@triton.jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Rounds to nearest. The tensor cores would truncate, which shrinks every product."""
+    return ((bits_of(x) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_operand(pointers: tl.tensor, mask: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """A block of A or B, as the tensor cores are to see it."""
+    x = tl.load(pointers, mask=mask, other=0.0)
+    if PRECISION == "tf32":
+        x = to_tf32(x)
+    return x
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        acc = tl.dot(widen(a), widen(b), acc)
+    elif PRECISION == "fp32":
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    else:
+        acc = tl.dot(a, b, acc, input_precision="tf32")
+    return acc
+
+
+@triton.jit
+def mix(word: tl.tensor) -> tl.tensor:
+    """A bijection of uint64 in which every bit affects every other (SplitMix64's finaliser)."""
+    word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
+    word = (word ^ (word >> 27)) * 0x94D049BB133111EB
+    return word ^ (word >> 31)

@@ -1,0 +1,195 @@
+"""The replay: witnesses recompute each suspect, vote, and repair it in place."""
+
+import triton
+import triton.language as tl
+
+from corechecker.kernels import layout as at
+from corechecker.kernels.blocks import current_sm, standing_of
+from corechecker.kernels.checksum import FAIL, GROSS, grade, panel_of
+from corechecker.kernels.fingerprint import PIECE, fingerprint, piece_of
+from corechecker.kernels.geometry import Tile, tile_at
+from corechecker.kernels.injection import corrupt
+from corechecker.kernels.layout import Board, Matrix, Problem, Scratch
+from corechecker.kernels.product import accumulate, store_tile
+
+
+@triton.jit
+def take_seat(record: tl.tensor, sm: tl.tensor) -> tl.tensor:
+    """The first free seat; NOBODY if there is none or this SM's TPC already has a say."""
+    tpc = (sm >> 1).to(tl.int64)
+    undecided = tl.atomic_or(record + at.STATE, 0, sem="relaxed") & at.DECIDED == 0
+    looking = undecided & (tpc != tl.load(record + at.OWNER) >> 1)
+    seat = tl.full((), at.NOBODY, tl.int32)
+    for i in tl.static_range(at.SEATS):
+        if looking:
+            cell = record + at.FIRST_SEAT + i * at.SEAT + at.SEAT_TPC
+            holder = tl.atomic_cas(cell, tl.full((), at.NOBODY, tl.int64), tpc)
+            seat = tl.where(holder == at.NOBODY, i, seat)
+            looking = (holder != at.NOBODY) & (holder != tpc)
+    return seat
+
+
+@triton.jit
+def desk_for(s: Scratch, t: Tile, V: tl.constexpr) -> Matrix:
+    """This block's desk, as a matrix that holds only tile ``t``."""
+    row = tl.program_id(0).to(tl.int64) * V.rows - t.row
+    return Matrix(s.desks + row * V.columns - t.column, 0, V.columns, 1)
+
+
+@triton.jit
+def read_vote(
+    record: tl.tensor, state: tl.tensor, seat: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Whether a seat had voted by ``state``; then its result, its view of memory, and its grade."""
+    voted = (state >> seat) & 1 != 0
+    cells = record + at.FIRST_SEAT + seat * at.SEAT
+    result = tl.load(cells + at.SEAT_RESULT, mask=voted, other=0, volatile=True)
+    stored = tl.load(cells + at.SEAT_STORED, mask=voted, other=0, volatile=True)
+    its_grade = tl.load(cells + at.SEAT_GRADE, mask=voted, other=0, volatile=True)
+    return voted, result, stored, its_grade
+
+
+@triton.jit
+def watch(board: Board, sm: tl.tensor) -> None:
+    """Has every later tile of an SM replayed, without waiting for the host."""
+    if sm != at.NOBODY:
+        before = tl.atomic_or(board.standings + sm, at.WATCHED)
+        if before == 0:
+            barred = tl.atomic_add(board.totals + at.BARRED_SMS, 1)
+            if barred < board.most_barred:
+                tl.atomic_or(board.standings + sm, at.BARRED)
+
+
+@triton.jit
+def watch_dissenters(board: Board, record: tl.tensor, state: tl.tensor, truth: tl.tensor) -> None:
+    if tl.load(record + at.OWNER_RESULT) != truth:
+        watch(board, tl.load(record + at.OWNER))
+    for seat in range(at.SEATS):
+        voted, result, _stored, _grade = read_vote(record, state, seat)
+        if voted & (result != truth):
+            cell = record + at.FIRST_SEAT + seat * at.SEAT + at.SEAT_SM
+            watch(board, tl.load(cell, volatile=True))
+
+
+@triton.jit
+def log_ballot(
+    p: Problem,
+    s: Scratch,
+    board: Board,
+    t: Tile,
+    record: tl.tensor,
+    state: tl.tensor,
+    call: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    slot = tl.atomic_add(board.totals + at.LOGGED, 1)
+    if slot < board.capacity:
+        ballot = board.ballots + slot * (at.RECORD + V.words)
+        fields = tl.arange(0, at.RECORD)
+        cells = tl.load(record + fields, volatile=True)
+        cells = tl.where(fields == at.STATE, state, tl.where(fields == at.CALL, call, cells))
+        tl.store(ballot + fields, cells)
+        words = tl.arange(0, V.words)
+        sms = tl.load(s.panel_sms + panel_of(p, t.group, t.across, V) * V.words + words)
+        sms |= tl.load(s.strip_sms + t.strip * V.words + words)
+        tl.store(ballot + at.RECORD + words, sms.to(tl.int64))
+
+
+@triton.jit
+def cast_vote(
+    p: Problem,
+    s: Scratch,
+    board: Board,
+    t: Tile,
+    record: tl.tensor,
+    seat: tl.tensor,
+    witness: tl.tensor,
+    my_grade: tl.tensor,
+    call: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Votes for the tile on this block's desk, and closes the ballot if this vote decides it.
+
+    The first witness to agree with an earlier one closes it, or else the last to vote. So exactly
+    one block does, and the votes it counts were all cast before the tile could be rewritten.
+    """
+    desk = desk_for(s, t, V)
+    result = fingerprint(desk, p, t, V)
+    stored = fingerprint(p.out, p, t, V)
+    cells = record + at.FIRST_SEAT + seat * at.SEAT
+    tl.atomic_xchg(cells + at.SEAT_SM, witness.to(tl.int64))
+    tl.atomic_xchg(cells + at.SEAT_RESULT, result)
+    tl.atomic_xchg(cells + at.SEAT_STORED, stored)
+    tl.atomic_xchg(cells + at.SEAT_GRADE, my_grade.to(tl.int64))
+    owner_result = tl.load(record + at.OWNER_RESULT)
+    # An audit may be left without a verdict, but not once a witness has seen something wrong.
+    mine = (1 << seat) | tl.where((result != stored) | (result != owner_result), at.OWED, 0)
+    before = tl.atomic_or(record + at.STATE, mine.to(tl.int64), sem="acq_rel")
+    state = before | mine
+
+    x_voted, x_result, x_stored, x_grade = read_vote(record, before, (seat + 1) % at.SEATS)
+    y_voted, y_result, y_stored, y_grade = read_vote(record, before, (seat + 2) % at.SEATS)
+    last = x_voted & y_voted
+    if ~(last & (x_result == y_result) & (x_stored == y_stored)):
+        with_x = x_voted & (x_result == result) & (x_stored == stored)
+        with_y = y_voted & (y_result == result) & (y_stored == stored)
+        agreed = with_x | with_y
+        closing = agreed | last
+        was_owed = (before & at.OWED != 0).to(tl.int64)
+        still_owed = ((state & at.OWED != 0) & ~closing).to(tl.int64)
+        tl.atomic_add(board.totals + at.UNWITNESSED, still_owed - was_owed)
+        if closing:
+            tl.atomic_or(record + at.STATE, at.DECIDED)
+            tl.atomic_add(s.counters + at.CLOSED, 1)
+            tl.atomic_add(board.totals + at.REPLAYED, 1)
+            pair_grade = tl.minimum(my_grade, tl.where(with_x, x_grade, y_grade))
+            # If the owner met the checksum and the witnesses do not, an operand has changed since.
+            # If none of them does, the checksum may be at fault, and the host decides.
+            credible = (pair_grade < FAIL) | (tl.load(record + at.OWNER_GRADE) >= FAIL)
+            if agreed & credible & (result != stored):
+                for first in range(0, V.rows, PIECE):
+                    source, inside = piece_of(desk, p, t, first, V)
+                    target, inside = piece_of(p.out, p, t, first, V)
+                    tl.store(target, tl.load(source, mask=inside), mask=inside)
+                state |= at.REWRITTEN
+            if last | (result != stored) | (pair_grade == GROSS):
+                watch_dissenters(board, record, state, tl.where(agreed, result, owner_result))
+                log_ballot(p, s, board, t, record, state, call, V)
+
+
+@triton.jit(do_not_specialize=["tiles", "launch", "call"])
+def replay_kernel(
+    p: Problem,
+    s: Scratch,
+    board: Board,
+    placement: tl.tensor,
+    faults: tl.tensor,
+    tiles: tl.tensor,
+    launch: tl.tensor,
+    call: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Each block passes once over the suspects, and witnesses those where it gets a seat."""
+    filed = tl.load(s.counters + at.FILED)
+    if filed > 0:
+        sm = current_sm(placement, 0)
+        # Blocks start at different suspects, so that a wave of them is replayed side by side.
+        position = tl.program_id(0).to(tl.int64) * filed // tl.num_programs(0)
+        end = tl.where(standing_of(board, sm) & at.BARRED == 0, position + filed, position)
+        while position < end:
+            record = s.suspects + position % filed * at.RECORD
+            seat = take_seat(record, sm)
+            if seat != at.NOBODY:
+                index = tl.load(record + at.INDEX).to(tl.int32)
+                t = tile_at(p, index, tiles, V)
+                acc = accumulate(p, t, V)
+                acc = corrupt(acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index)
+                my_grade = grade(acc, p, s, board, t, V)
+                tl.debug_barrier()  # the last repair may still be reading the desk
+                store_tile(desk_for(s, t, V), acc, p, t, V)
+                now = current_sm(placement, 1)
+                witness = tl.where(now == sm, sm, at.NOBODY)
+                cast_vote(p, s, board, t, record, seat, witness, my_grade, call, V)
+                sm = now
+            closed = tl.atomic_add(s.counters + at.CLOSED, 0, sem="relaxed")
+            position = tl.where(closed == filed, end, position + 1)

@@ -1,0 +1,35 @@
+"""The options of ``protect``."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+import torch.distributed as dist
+
+from corechecker.records.fault import is_whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    every: int = 1
+    on_fault: Literal["raise", "continue"] = "raise"
+    run_dir: str | os.PathLike[str] | None = None
+    process_group: "dist.ProcessGroup | None" = None
+
+    def __post_init__(self) -> None:
+        if not is_whole(self.every, 1):
+            raise ValueError(
+                f"every must be an integer of 1 or more, not {self.every!r}: "
+                "every=1 checks all steps, and every=10 one in ten."
+            )
+        if self.on_fault not in ("raise", "continue"):
+            raise ValueError(f'on_fault must be "raise" or "continue", not {self.on_fault!r}.')
+        if not isinstance(self.run_dir, str | os.PathLike | None) or self.run_dir == "":
+            raise ValueError(f"run_dir must be the path of a folder or None, not {self.run_dir!r}.")
+        if self.process_group is not None and not (
+            dist.is_available() and isinstance(self.process_group, dist.ProcessGroup)
+        ):
+            raise ValueError(
+                "process_group must be a torch.distributed group that this rank belongs to, or "
+                f"None for all ranks, not {self.process_group!r}."
+            )

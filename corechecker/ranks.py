@@ -1,0 +1,29 @@
+"""What the ranks of a torch.distributed job tell each other when a checked step ends."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+News = TypeVar("News")
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def this_rank() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
+def exchange(news: News | None, group: "dist.ProcessGroup | None") -> list[News]:
+    """The news of every rank that has some. When none has, that costs one small all-reduce."""
+    everyone: list[Any] = [news]
+    if is_distributed() and (size := dist.get_world_size(group)) > 1:
+        device = "cpu" if "gloo" in dist.get_backend(group) else "cuda"
+        anyone = torch.tensor([news is not None], dtype=torch.int32, device=device)
+        dist.all_reduce(anyone, group=group)
+        if anyone.item():
+            everyone = [None] * size
+            dist.all_gather_object(everyone, news, group=group)
+    return [item for item in everyone if item is not None]

@@ -1,0 +1,67 @@
+"""What a device reports when a step ends: raw votes, not yet judged."""
+
+import enum
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from corechecker.records.limit import Grade
+
+SEATS = 3
+"""Witnesses per suspect. Two that agree close the vote; the third breaks a tie between them."""
+
+
+class Standing(enum.IntFlag):
+    """What an SM may still do."""
+
+    SOUND = 0
+    WATCHED = 1  # every tile it owns is replayed
+    BARRED = 2  # it neither witnesses nor computes checksums
+    QUARANTINED = 4  # it takes no tiles
+
+
+def most_barred(sms: int) -> int:
+    """How many unconvicted SMs may be barred, so that scattered losses leave witnesses."""
+    return sms // 4
+
+
+@dataclass(frozen=True, slots=True)
+class Vote:
+    """One witness's word on one tile."""
+
+    sm: int | None  # None if the block moved to another SM while it worked
+    result: int  # fingerprint of the tile it computed
+    stored: int  # fingerprint of the tile it found in memory
+    grade: Grade
+
+
+def agreeing_pair(votes: Sequence[Vote]) -> Vote | None:
+    """The joint vote of two witnesses that agree on both their result and the stored tile."""
+    for one, other in itertools.combinations(votes, 2):
+        if (one.result, one.stored) == (other.result, other.stored):
+            return Vote(None, one.result, one.stored, min(one.grade, other.grade))
+    return None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ballot:
+    """The votes on one tile that was not simply cleared."""
+
+    call: int
+    tile: tuple[int, int, int]  # group, first row, first column
+    owner: int | None
+    owner_result: int  # fingerprint of the tile, read back by its owner just after the store
+    owner_grade: Grade
+    votes: tuple[Vote, ...]
+    rewritten: bool  # a witness stored its own result over the tile
+    checksum_sms: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ledger:
+    """Everything that a device recorded since it was last drained."""
+
+    ballots: tuple[Ballot, ...]
+    replayed: int
+    unwitnessed: int  # suspects for which too few eligible SMs turned up
+    overflowed: int  # ballots that did not fit

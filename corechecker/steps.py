@@ -1,0 +1,126 @@
+"""One checked step: its GEMMs on the way in, and its findings on the way out."""
+
+import socket
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from corechecker.devices import Device
+from corechecker.intercept.layers import Locator, layer_names
+from corechecker.ranks import this_rank
+from corechecker.records.fault import Fault
+from corechecker.records.findings import Finding
+from corechecker.records.gemm import Gemm
+from corechecker.records.limit import Grade
+from corechecker.router import Devices
+from corechecker.verdict import Ruling, Tally
+
+
+class _Call(NamedTuple):
+    op: str
+    shape: tuple[int, ...]
+    module: nn.Module | None
+    phase: str
+
+
+@dataclass
+class News:
+    """What one rank has to say about one step."""
+
+    findings: list[Finding] = field(default_factory=list)
+    """``sm`` is the SM that lost the vote, which is not yet a reason to name it."""
+
+    named: dict[str, set[int]] = field(default_factory=dict)
+    convicted: dict[str, set[int]] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    """Why it could not check."""
+
+
+class CheckedStep:
+    def __init__(self, index: int, model: nn.Module, devices: Devices) -> None:
+        self.index = index
+        self.unchecked: Counter[str] = Counter()
+        self.calls: list[_Call] = []
+        self.replayed = 0
+        self._model, self._devices = model, devices
+        self._on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+        self._locator = Locator()
+        self._lock = threading.Lock()
+
+    def takes(self, where: torch.device) -> bool:
+        # Simulating a stray CPU GEMM of a GPU run would check nothing real, yet count as checking.
+        return where.type == "cuda" or not self._on_gpu
+
+    def check(self, op: str, gemm: Gemm, faults: Sequence[Fault]) -> None:
+        device = self._devices.ready_for(gemm, faults)
+        shape = gemm.shape
+        with self._lock:
+            call = len(self.calls)
+            self.calls.append(_Call(op, shape, *self._locator.locate(shape)))
+        device.checked_gemm(gemm, call, faults)
+
+    def count_unchecked(self, op: str) -> None:
+        with self._lock:
+            self.unchecked[op] += 1
+
+    def conclude(self, tallies: dict[str, Tally]) -> News:
+        """Reads the ledgers, and watches or quarantines the SMs that lost votes."""
+        news = News()
+        if not self.calls:
+            news.problems.append(self._nothing_checked())
+        for device in list(self._devices.values()):
+            ledger = device.drain()
+            self.replayed += ledger.replayed
+            if ledger.unwitnessed:
+                news.problems.append(
+                    f"{ledger.unwitnessed} suspect tiles on {device.id} found too few SMs to "
+                    "witness them. Other work may be holding the GPU's SMs: run the step again, "
+                    "and if this repeats, give the job the whole GPU."
+                )
+            if ledger.ballots:
+                tally = tallies.setdefault(device.id, Tally(len(device.sms)))
+                names = layer_names(self._model)
+                news.findings += [
+                    self._finding(device, ruling, names) for ruling in tally.judge(ledger.ballots)
+                ]
+                news.named[device.id], news.convicted[device.id] = tally.named, set(tally.convicted)
+                device.restrict(watched=tally.losers, quarantined=tally.convicted)
+            if ledger.overflowed:
+                news.problems.append(
+                    f"{ledger.overflowed} disputed tiles on {device.id} did not fit its ledger, so "
+                    "their outcome is unknown. Discard the step, and take this GPU out of service."
+                )
+        return news
+
+    def _finding(self, device: Device, ruling: Ruling, names: dict[int, str]) -> Finding:
+        ballot = ruling.ballot
+        call = self.calls[ballot.call]
+        return Finding(
+            step=self.index,
+            host=socket.gethostname(),
+            rank=this_rank(),
+            device=device.id,
+            sm=ruling.loser,
+            layer=names.get(id(call.module)),
+            phase=call.phase,
+            op=call.op,
+            check="audit" if ballot.owner_grade == Grade.PASS else "checksum",
+            outcome=ruling.outcome,
+            gemm=ballot.call,
+            shape=call.shape,
+            tile=ballot.tile,
+        )
+
+    def _nothing_checked(self) -> str:
+        seen = ", ".join(f"{op} ({calls})" for op, calls in sorted(self.unchecked.items()))
+        return (
+            "no GEMM was checked. "
+            + (f"These ran but cannot be checked: {seen}. " if seen else "")
+            + "Run the forward and backward pass inside `with checker.step():`, in bf16, fp16 or "
+            'fp32, and without CUDA graphs (torch.compile\'s mode="reduce-overhead").'
+        )

@@ -1,0 +1,117 @@
+"""From raw votes to outcomes and convictions. Nothing else in corechecker blames an SM."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from corechecker.records.ledger import Ballot, Vote, agreeing_pair
+from corechecker.records.limit import Grade
+
+CALLS_TO_CONVICT = 2
+
+FEW = 2
+"""Losses on at most this many SMs, and on no other, are concentrated: a pair of SMs is one TPC."""
+
+COINCIDENCE = 1e-4
+"""Among more losers, an SM is convicted once chance alone would match its losses this rarely."""
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """One outcome of one ballot."""
+
+    ballot: Ballot
+    outcome: str
+    loser: int | None = None
+    failed_checksum: bool = False  # the loser's own accumulator did, so memory is no excuse
+
+
+def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
+    """What a ballot shows; nothing if the tile is cleared. ``losers`` have lost other votes."""
+    unresolved = [Ruling(ballot, "unresolved")]
+    winner = agreeing_pair(ballot.votes) or _owner_seconded(ballot)
+    if winner is None:
+        return unresolved
+    repairing = winner.result != winner.stored
+    if repairing and not ballot.rewritten:
+        return unresolved
+
+    dissent = [vote for vote in ballot.votes if vote.result != winner.result]
+    rulings = [Ruling(ballot, "outvoted", v.sm, v.grade >= Grade.FAIL) for v in dissent]
+    if repairing:
+        # An owner that stored the right tile is not to blame for what memory made of it.
+        loser = ballot.owner if ballot.owner_result != winner.result else None
+        rulings.append(Ruling(ballot, "repaired", loser, ballot.owner_grade >= Grade.FAIL))
+    elif not dissent and any(vote.stored != winner.stored for vote in ballot.votes):
+        rulings.append(Ruling(ballot, "unexplained"))
+    if winner.grade < Grade.FAIL:
+        return rulings
+
+    # The winners fail the checksum: either it is wrong, or they are, or an operand changed.
+    if min(ballot.owner_grade, *(vote.grade for vote in ballot.votes)) < Grade.FAIL:
+        # Someone met it, so it is sound.
+        return unresolved if rulings or winner.grade == Grade.GROSS else []
+    if not ballot.checksum_sms.isdisjoint({*losers, *(ruling.loser for ruling in rulings)}):
+        return rulings  # void: a losing SM had a hand in it
+    if rulings:
+        return unresolved
+    return [Ruling(ballot, "unexplained")] if winner.grade == Grade.GROSS else []
+
+
+def _owner_seconded(ballot: Ballot) -> Vote | None:
+    """With all witnesses at odds, the one that confirms the stored tile."""
+    confirming = (v for v in ballot.votes if v.result == v.stored == ballot.owner_result)
+    return next(confirming, None)
+
+
+class Tally:
+    """The votes that the SMs of one device have lost, over a whole run."""
+
+    def __init__(self, sms: int) -> None:
+        self._sms = sms
+        self._calls_lost: Counter[int] = Counter()
+        self._failed_checksum: set[int] = set()
+        self.convicted: set[int] = set()
+
+    @property
+    def losers(self) -> list[int]:
+        """Most losses first."""
+        return [sm for sm, _ in self._calls_lost.most_common()]
+
+    @property
+    def named(self) -> set[int]:
+        """The SMs that findings may name: the convicted, and one or two caught red-handed."""
+        rest = self._calls_lost.keys() - self.convicted
+        return self.convicted | (rest & self._failed_checksum if len(rest) <= FEW else set())
+
+    def judge(self, ballots: Iterable[Ballot]) -> list[Ruling]:
+        """Rules on one step's ballots, and convicts."""
+        ballots = sorted(ballots, key=lambda ballot: (ballot.call, ballot.tile))
+        # A loss late in the step voids the checksums that the same SM computed earlier.
+        losers = set(self._calls_lost)
+        losers.update(r.loser for b in ballots for r in rule_on(b) if r.loser is not None)
+        rulings = [ruling for ballot in ballots for ruling in rule_on(ballot, losers)]
+        losses = {(r.loser, r.ballot.call) for r in rulings if r.loser is not None}
+        self._calls_lost.update(sm for sm, _ in sorted(losses))
+        self._failed_checksum.update(
+            r.loser for r in rulings if r.loser is not None and r.failed_checksum
+        )
+        self._convict()
+        return rulings
+
+    def _convict(self) -> None:
+        rest = [(sm, n) for sm, n in self._calls_lost.most_common() if sm not in self.convicted]
+        while rest and self._stands_out(rest[0][1], sum(n for _, n in rest)):
+            self.convicted.add(rest.pop(0)[0])
+        if len(rest) <= FEW and all(calls >= CALLS_TO_CONVICT for _, calls in rest):
+            self.convicted.update(sm for sm, _ in rest)
+
+    def _stands_out(self, calls: int, total: int) -> bool:
+        """Whether ``calls`` of ``total`` losses are too many for losses that fall on any SM alike."""
+        mean = total / (self._sms - len(self.convicted))
+        if calls < CALLS_TO_CONVICT or calls <= mean:
+            return False
+        # Chernoff's bound on the binomial tail, for the unluckiest of all SMs.
+        log_chance = calls - mean - calls * math.log(calls / mean) + math.log(self._sms)
+        return log_chance < math.log(COINCIDENCE)

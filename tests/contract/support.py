@@ -1,0 +1,105 @@
+"""What the contract tests share. They run on the simulated device, the interpreter and CUDA."""
+
+import torch
+
+from corechecker.devices.arithmetic import operand
+from corechecker.records.gemm import DTYPES, Gemm
+from corechecker.records.limit import ERROR_PER_TERM
+from corechecker.verdict import Tally
+
+PRECISIONS = list(DTYPES)
+LAYOUTS = ["rows", "columns", "strided", "offset"]
+
+
+def matrix(device, dtype, shape, layout="rows", scale=1.0):
+    """Random values of a (groups, rows, columns) shape, laid out in the named way."""
+    groups, rows, columns = shape
+
+    def draw(*sizes):
+        return (torch.randn(sizes) * scale).to(device.torch_device, dtype)
+
+    if layout == "columns":
+        return draw(groups, columns, rows).mT
+    if layout == "strided":
+        return draw(groups, 2 * rows, 3 * columns)[:, ::2, ::3]
+    if layout == "offset":
+        return draw(groups, rows + 1, columns + 3)[:, 1:, 3:]
+    if layout == "broadcast":
+        return draw(columns).expand(shape)
+    return draw(*shape)
+
+
+def random_gemm(device, precision, shape, layouts=("rows",) * 3, addend=None, **options):
+    groups, m, n, k = shape
+    dtype = DTYPES[precision]
+    return Gemm(
+        a=matrix(device, dtype, (groups, m, k), layouts[0]),
+        b=matrix(device, dtype, (groups, k, n), layouts[1]),
+        out=matrix(device, dtype, (groups, m, n), layouts[2]).fill_(torch.nan),
+        addend=addend and matrix(device, dtype, (groups, m, n), addend),
+        precision=precision,
+        **options,
+    )
+
+
+def spread_gemm(device, precision="bf16", waves=1, **options):
+    """A product with ``waves`` tiles of the smallest tiling for each SM."""
+    tiling = device.tilings(precision)[-1]
+    m = waves * len(device.sms) // 2 * tiling.rows
+    return random_gemm(device, precision, (1, m, 2 * tiling.columns, 64), **options)
+
+
+def run(device, gemm, *faults, call=0, audit=False, before_product=None, before_replay=None):
+    """One checked GEMM in the smallest tiling, with room to meddle between its stages."""
+    with device.stages(gemm, device.tilings(gemm.precision)[-1]) as stages:
+        stages.checksum(faults)
+        if before_product:
+            before_product()
+        stages.product(faults, check=True, audit=range(stages.tiles) if audit else None)
+        if before_replay:
+            before_replay()
+        stages.replay(faults, call)
+        return stages.tiles
+
+
+def healthy_result(device, gemm):
+    run(device, gemm)
+    assert device.drain().ballots == ()
+    return gemm.out.clone()
+
+
+def judge(device):
+    """The rulings on the ledger, and the tally that they leave."""
+    ledger, tally = device.drain(), Tally(len(device.sms))
+    assert ledger.unwitnessed == ledger.overflowed == 0
+    return tally.judge(ledger.ballots), tally
+
+
+def outcomes(rulings):
+    return {(ruling.outcome, ruling.loser) for ruling in rulings}
+
+
+def same_bits(one, other):
+    return torch.equal(one.contiguous().view(torch.uint8), other.contiguous().view(torch.uint8))
+
+
+def assert_accurate(device, gemm, *, strict=True):
+    """The largest error against float64 is at most twice torch's, plus one ulp.
+
+    A GPU's accumulator truncates, so it is also allowed the bound in docs/how-it-works.md. So is
+    a case that is not ``strict``: among very few elements, torch's largest error can be a lucky 0.
+    """
+    a, b, out = gemm.a, gemm.b, gemm.out
+    addend = torch.zeros_like(out) if gemm.addend is None else gemm.addend
+    exact = gemm.alpha * a.double() @ b.double() + gemm.beta * addend.double()
+    if gemm.precision == "tf32":  # torch's TF32, on any machine
+        a, b = operand(a, "tf32"), operand(b, "tf32")
+    if out.dtype != a.dtype:
+        a, b = a.float(), b.float()
+    torchs = torch.baddbmm(addend.to(a.dtype), a, b, alpha=gemm.alpha, beta=gemm.beta)
+    ulp = torch.finfo(out.dtype).eps * 2 ** exact.abs().max().log2().floor()
+    allowed = 2 * (torchs.double() - exact).abs().max() + ulp
+    if out.is_cuda or not strict:
+        unit = 2.0**-23 + 2 * a.shape[2] * ERROR_PER_TERM[gemm.precision]
+        allowed += unit * abs(gemm.alpha) * (a.double().abs() @ b.double().abs()).max()
+    assert (out.double() - exact).abs().max() <= allowed

@@ -1,0 +1,72 @@
+"""Blocks on unlucky SMs. Only the interpreter lets a test choose them."""
+
+import pytest
+
+from corechecker.faults import Fault
+from tests.conftest import INTERPRETED
+from tests.contract.support import healthy_result, judge, outcomes, random_gemm, run, same_bits
+
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+
+
+def place(device, checksum, product, replay):
+    """Each argument lists the SMs of a launch's blocks; a pair is a block that moves."""
+    launches = iter([checksum, checksum, product, replay])
+
+    def next_grid(blocks, items, excluded):
+        pairs = [sm if isinstance(sm, tuple) else (sm, sm) for sm in next(launches)]
+        return device._grid(*map(list, zip(*pairs, strict=True)), items, excluded)
+
+    device._place = next_grid
+
+
+@pytest.fixture
+def gemm(device):
+    return random_gemm(device, "bf16", (1, 32, 64, 64))
+
+
+def test_blocks_that_all_land_on_a_quarantined_sm_compute_and_are_replayed(device, gemm):
+    healthy = healthy_result(device, gemm)
+    device.restrict(watched=[3], quarantined=[3])
+    place(device, [0], [3, 3, 3], [3, 4, 6])
+    run(device, gemm, Fault(sm=3, bit=30))
+    assert same_bits(gemm.out, healthy)
+    assert outcomes(judge(device)[0]) == {("repaired", 3)}
+
+
+def test_an_owner_that_moved_is_not_blamed(device, gemm):
+    healthy = healthy_result(device, gemm)
+    place(device, [0], [(3, 9)], [4, 6])
+    run(device, gemm, Fault(sm=3, bit=30))
+    assert same_bits(gemm.out, healthy)
+    assert outcomes(judge(device)[0]) == {("repaired", None)}
+
+
+def test_a_witness_that_moved_is_not_blamed(device, gemm):
+    place(device, [0], [3], [(4, 9), 6, 10])
+    run(device, gemm, Fault(sm=4, bit=30), audit=True)
+    assert outcomes(judge(device)[0]) == {("outvoted", None)}
+
+
+def test_two_blocks_on_one_tpc_are_one_witness(device, gemm):
+    place(device, [0], [3], [2, 3, 4, 4, 5])
+    run(device, gemm, Fault(sm=3, bit=30))
+    ledger = device.drain()
+    assert (ledger.ballots, ledger.unwitnessed) == ((), 1)
+
+
+@pytest.mark.parametrize("witnesses", [[4, 6, 8], [6, 4, 8]])
+def test_a_faulty_witness_in_either_seat_does_not_stop_the_repair(device, gemm, witnesses):
+    healthy = healthy_result(device, gemm)
+    place(device, [0], [3], witnesses)
+    run(device, gemm, Fault(sm=3, bit=30), Fault(sm=4, bit=30))
+    assert same_bits(gemm.out, healthy)
+    assert outcomes(judge(device)[0]) == {("repaired", 3), ("outvoted", 4)}
+
+
+def test_two_faulty_witnesses_do_not_beat_a_sound_owner(device, gemm):
+    healthy = healthy_result(device, gemm)
+    place(device, [0], [3], [4, 6, 8])
+    run(device, gemm, Fault(sm=4, bit=30), Fault(sm=8, bit=30), audit=True)
+    assert same_bits(gemm.out, healthy)
+    assert outcomes(judge(device)[0]) == {("outvoted", 4), ("outvoted", 8)}
