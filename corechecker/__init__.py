@@ -1,4 +1,4 @@
-"""Catches silent data corruption while a model trains, names the faulty SM, and repairs the result."""
+"""Catches silent data corruption in training, names the faulty SM, and repairs the result."""
 
 from corechecker.checker import Checker, protect
 from corechecker.errors import CheckError, CorruptionError

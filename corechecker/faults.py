@@ -6,7 +6,7 @@ import torch
 
 from corechecker.devices import open_device
 from corechecker.ranks import this_rank
-from corechecker.records.fault import Fault
+from corechecker.records.fault import Fault, arm
 from corechecker.router import ROUTER, require_sms
 
 __all__ = ["Fault", "inject"]
@@ -24,7 +24,7 @@ def inject(*faults: Fault) -> AbstractContextManager[None]:
                 f"inject() takes Faults, not {type(fault).__name__}: "
                 "write inject(Fault(sm=17)), or inject(*faults) for a list."
             )
-    mine = tuple(fault for fault in faults if fault.rank in (None, this_rank()))
+    mine = arm(*(fault for fault in faults if fault.rank in (None, this_rank())))
     if not torch.cuda.is_available():
         require_sms(mine, open_device(torch.device("cpu")))
     return ROUTER.injecting(mine)

@@ -14,10 +14,11 @@ import torch
 
 from corechecker.checks import selftest
 from corechecker.devices import Device, open_device
+from corechecker.intercept.layers import current_phase
 from corechecker.intercept.operands import NoProduct, Reader
 from corechecker.intercept.overrides import Overrides
 from corechecker.ranks import this_rank
-from corechecker.records.fault import Fault
+from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm
 
 
@@ -26,7 +27,7 @@ class Step(Protocol):
 
     def takes(self, where: torch.device) -> bool: ...
 
-    def check(self, op: str, gemm: Gemm, faults: Sequence[Fault]) -> None: ...
+    def check(self, op: str, gemm: Gemm, faults: Sequence[ArmedFault]) -> None: ...
 
     def count_unchecked(self, op: str) -> None: ...
 
@@ -38,7 +39,7 @@ class Devices(dict[torch.device, Device]):
         super().__init__()
         self._lock = threading.Lock()
 
-    def ready_for(self, gemm: Gemm, faults: Sequence[Fault]) -> Device:
+    def ready_for(self, gemm: Gemm, faults: Sequence[ArmedFault]) -> Device:
         where = gemm.out.device
         with self._lock:
             if where.type == "cuda":
@@ -49,12 +50,12 @@ class Devices(dict[torch.device, Device]):
         return self[where]
 
 
-def require_sms(faults: Sequence[Fault], device: Device) -> None:
+def require_sms(faults: Sequence[ArmedFault], device: Device) -> None:
     """A fault that can never strike would make a test pass for the wrong reason."""
-    for fault in faults:
-        if fault.sm not in device.sms:
+    for armed in faults:
+        if armed.fault.sm not in device.sms:
             raise ValueError(
-                f"The {device.name} has no SM {fault.sm}. Give the Fault an sm from "
+                f"The {device.name} has no SM {armed.fault.sm}. Give the Fault an sm from "
                 f"{device.sms[0]} to {device.sms[-1]}."
             )
 
@@ -67,8 +68,8 @@ class _Router:
     def forget(self) -> None:
         self._lock = threading.Lock()
         self._step: Step | None = None
-        self._injections: dict[object, tuple[Fault, ...]] = {}
-        self._faults: tuple[Fault, ...] = ()
+        self._injections: dict[object, tuple[ArmedFault, ...]] = {}
+        self._faults: tuple[ArmedFault, ...] = ()
         self._faulty_devices = Devices()
 
     @contextlib.contextmanager
@@ -82,7 +83,7 @@ class _Router:
             self._update()
 
     @contextlib.contextmanager
-    def injecting(self, faults: tuple[Fault, ...]) -> Iterator[None]:
+    def injecting(self, faults: tuple[ArmedFault, ...]) -> Iterator[None]:
         token = object()
         try:
             self._injections[token] = faults
@@ -115,6 +116,8 @@ class _Router:
                 return None
             if reading is not None:
                 gemm, result = reading
+                if faults:
+                    faults = tuple(f for f in faults if f.applies(gemm.a.dtype, current_phase()))
                 if step is not None:
                     step.check(op, gemm, faults)
                 else:

@@ -13,7 +13,7 @@ from torch import nn
 from corechecker.devices import Device
 from corechecker.intercept.layers import Locator, layer_names
 from corechecker.ranks import this_rank
-from corechecker.records.fault import Fault
+from corechecker.records.fault import ArmedFault
 from corechecker.records.findings import Finding
 from corechecker.records.gemm import Gemm
 from corechecker.records.limit import Grade
@@ -56,7 +56,7 @@ class CheckedStep:
         # Simulating a stray CPU GEMM of a GPU run would check nothing real, yet count as checking.
         return where.type == "cuda" or not self._on_gpu
 
-    def check(self, op: str, gemm: Gemm, faults: Sequence[Fault]) -> None:
+    def check(self, op: str, gemm: Gemm, faults: Sequence[ArmedFault]) -> None:
         device = self._devices.ready_for(gemm, faults)
         shape = gemm.shape
         with self._lock:

@@ -108,7 +108,7 @@ class Tally:
             self.convicted.update(sm for sm, _ in rest)
 
     def _stands_out(self, calls: int, total: int) -> bool:
-        """Whether ``calls`` of ``total`` losses are too many for losses that fall on any SM alike."""
+        """Whether ``calls`` of ``total`` losses are too many if all SMs are equally likely."""
         mean = total / (self._sms - len(self.convicted))
         if calls < CALLS_TO_CONVICT or calls <= mean:
             return False

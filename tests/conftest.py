@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import hypothesis
@@ -63,10 +64,13 @@ def deterministic():
 
 @pytest.fixture(scope="session", autouse=INTERPRETED)
 def _quicker_interpreter():
-    """Triton patches its language anew for every call of a device function. Once a launch will do."""
+    """Triton patches its language at every call of a device function. Once a launch will do."""
     from triton.runtime import interpreter
 
     patch, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    # Its overflow checks are a third of its time, and report nothing outside debug mode.
+    builder, quiet = interpreter.interpreter_builder, {"sanitize_overflow": False}
 
     def patch_once(function):
         if (key := function.__module__.partition(".")[0]) in done:
@@ -80,5 +84,6 @@ def _quicker_interpreter():
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(interpreter, "_patch_lang", patch_once)
+        patches.setattr(builder, "options", dataclasses.replace(builder.options, **quiet))
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield

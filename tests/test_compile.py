@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from corechecker.faults import Fault
 from corechecker.kernels.blocks import census_kernel
+from corechecker.records.fault import Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm
 from corechecker.records.tiling import TILINGS
 from scripts.offline import OfflineDevice
@@ -53,7 +53,7 @@ def sample(precision, form, size=512):
 
 
 def launch(capability, gemm, tiling, faults):
-    device = OfflineDevice(capability)
+    device, faults = OfflineDevice(capability), arm(*faults)
     with device.stages(gemm, tiling) as stages:
         stages.checksum(faults)
         stages.product(faults, check=True)

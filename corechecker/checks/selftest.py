@@ -10,7 +10,7 @@ from corechecker.devices import Device, open_device
 from corechecker.devices.arithmetic import operand
 from corechecker.errors import CheckError
 from corechecker.intercept.overrides import bypassed
-from corechecker.records.fault import Fault
+from corechecker.records.fault import Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm, Precision
 from corechecker.records.limit import ERROR_PER_TERM
 from corechecker.records.tiling import Tiling
@@ -83,10 +83,11 @@ def _compute(
 ) -> int:
     """Returns the number of tiles."""
     gemm.out.fill_(torch.nan)
+    armed = arm(*faults)
     with device.stages(gemm, tiling) as stages:
-        stages.checksum(faults)
-        stages.product(faults, check=True, audit=range(stages.tiles) if replay_all else None)
-        stages.replay(faults, 0)
+        stages.checksum(armed)
+        stages.product(armed, check=True, audit=range(stages.tiles) if replay_all else None)
+        stages.replay(armed, 0)
         return stages.tiles
 
 

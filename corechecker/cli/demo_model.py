@@ -25,7 +25,7 @@ class Subject:
 
 def load(name: str, *, is_default: bool) -> Subject:
     """A model from a folder, the cache or the hub; a random one if the hub is out of reach."""
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     folder = Path(name).expanduser()
     try:
@@ -76,7 +76,7 @@ def random_model(*, hidden: int, layers: int) -> Subject:
         num_hidden_layers=layers,
         num_attention_heads=2,
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return Subject("a small random Llama", model, torch.tensor(list(_text().encode())))
 
 

@@ -8,6 +8,8 @@ from corechecker.devices.base import Device
 from corechecker.devices.simulated import SimulatedDevice
 from corechecker.errors import CheckError
 
+__all__ = ["INTERPRET", "Device", "open_device"]
+
 INTERPRET = "CORECHECKER_INTERPRET"
 """Set to 1, beside TRITON_INTERPRET=1, to have CPU tensors go through the real kernels."""
 

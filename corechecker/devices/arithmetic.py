@@ -40,12 +40,19 @@ def accumulate(gemm: Gemm) -> torch.Tensor:
 
 
 def finish(acc: torch.Tensor, gemm: Gemm, where: tuple[int | slice, ...]) -> torch.Tensor:
-    """The epilogue, for the part of the output at ``where``."""
+    """The epilogue up to the rounding, for the part of the output at ``where``."""
     if gemm.alpha != 1:
         acc = acc * gemm.alpha
     if gemm.addend is not None:
         acc = acc + gemm.addend[where].float() * gemm.beta
-    return acc.to(gemm.out.dtype)
+    return acc
+
+
+def misrounded(stored: torch.Tensor, exact: torch.Tensor, width: int) -> torch.Tensor:
+    """For each row of each tile, whether a stored value is not its finite fp32 value, rounded."""
+    wrong = (stored != exact.to(stored.dtype)) & exact.isfinite()
+    padded = torch.nn.functional.pad(wrong, (0, -wrong.shape[2] % width))
+    return padded.unflatten(2, (-1, width)).any(3)
 
 
 def fingerprint(tile: torch.Tensor) -> int:
@@ -110,6 +117,6 @@ class Checksum:
         precise = torch.minimum(self.a_squares, self.b_squares) >= limit.SMALLEST_SQUARES
         explicable = residual <= limit.GROSS_FACTOR * unit * scale + limit.GROSS_FLOOR
         failure = torch.where(
-            explicable, torch.where(precise, Grade.FAIL, Grade.BLIND), Grade.GROSS
+            explicable, torch.where(precise, Grade.FAIL, Grade.DOUBT), Grade.GROSS
         )
-        return torch.where(passes, Grade.PASS, torch.where(measurable, failure, Grade.BLIND))
+        return torch.where(passes, Grade.PASS, torch.where(measurable, failure, Grade.DOUBT))

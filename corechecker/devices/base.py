@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from corechecker.records.fault import Fault
+from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.ledger import SEATS, Ledger, Standing, most_barred
 from corechecker.records.tiling import Tiling, cdiv
@@ -28,12 +28,14 @@ class Stages(Protocol):
 
     tiles: int
 
-    def checksum(self, faults: Sequence[Fault]) -> None: ...
+    def checksum(self, faults: Sequence[ArmedFault]) -> None: ...
 
-    def product(self, faults: Sequence[Fault], *, check: bool, audit: range | None = None) -> None:
+    def product(
+        self, faults: Sequence[ArmedFault], *, check: bool, audit: range | None = None
+    ) -> None:
         """``audit`` holds the indices of the tiles to replay whatever their grade."""
 
-    def replay(self, faults: Sequence[Fault], call: int) -> None: ...
+    def replay(self, faults: Sequence[ArmedFault], call: int) -> None: ...
 
 
 class Device(abc.ABC):
@@ -58,14 +60,14 @@ class Device(abc.ABC):
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> AbstractContextManager[Stages]:
         """Prepares one GEMM, by default in the tiling that the table gives its shape."""
 
-    def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[Fault] = ()) -> None:
+    def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[ArmedFault] = ()) -> None:
         """Computes, checks and repairs ``gemm.out``. ``call`` comes back in the ballots."""
         with self.stages(gemm) as stages:
             stages.checksum(faults)
             stages.product(faults, check=True, audit=self._audit(stages.tiles))
             stages.replay(faults, call)
 
-    def unchecked_gemm(self, gemm: Gemm, faults: Sequence[Fault] = ()) -> None:
+    def unchecked_gemm(self, gemm: Gemm, faults: Sequence[ArmedFault] = ()) -> None:
         """Computes ``gemm.out`` with the same bits, and looks at nothing."""
         with self.stages(gemm) as stages:
             stages.product(faults, check=False)

@@ -101,13 +101,13 @@ class CudaDevice(KernelDevice):
             )
         self.id, self.name = f"GPU-{gpu.uuid}", gpu.name
         self.torch_device = torch.device("cuda", index)
-        self._shared_memory = gpu.shared_memory_per_block_optin
+        self._shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         blocks = 32 * gpu.multi_processor_count
         with self.current():
             found = torch.zeros(1 + blocks, dtype=torch.int32, device=self.torch_device)
             census_kernel[(blocks,)](found, num_warps=8)
         sm_ids, *seen = found.tolist()
-        # Other work may have kept the census off some SMs. Without gaps, their ids are known anyway.
+        # Other work may have kept the census off some SMs. Without gaps, all ids are known.
         gapless = sm_ids == gpu.multi_processor_count
         self.sms = tuple(range(sm_ids) if gapless else sorted(set(seen)))
         super().__init__(sm_ids, capacity)

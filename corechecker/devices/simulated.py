@@ -14,7 +14,8 @@ import torch
 from corechecker.devices import arithmetic
 from corechecker.devices.arithmetic import Checksum, fingerprint
 from corechecker.devices.base import LEDGER_CAPACITY, Device
-from corechecker.records.fault import Fault
+from corechecker.devices.injection import corrupt
+from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.ledger import (
     SEATS,
@@ -193,7 +194,7 @@ class _Stages:
         )
         self._launch = next(device._launches)
 
-    def checksum(self, faults: Sequence[Fault]) -> None:
+    def checksum(self, faults: Sequence[ArmedFault]) -> None:
         for part in self._parts:
             gemm, (groups, strips, panels) = part.gemm, part.grid
             a = arithmetic.operand(gemm.a, gemm.precision)
@@ -203,13 +204,15 @@ class _Stages:
                 for group, panel in itertools.product(range(groups), range(panels)):
                     index = part.index(group, 0, panel)
                     where = (group, slice(None), slice(panel, panel + 1))
-                    self._corrupt(faults, encoded, where, self._checker(index), "encode", index)
+                    occasion = self._launch, "encode", index
+                    corrupt(encoded[where], faults, self._checker(index), "accumulator", occasion)
             expected = torch.bmm(a, encoded)
             if faults:
                 for group, strip in itertools.product(range(groups), range(strips)):
                     index = part.index(group, strip, 0)
                     rows = part.where(index)[:2]
-                    self._corrupt(faults, expected, rows, self._checker(index + 1), "expect", index)
+                    sm, occasion = self._checker(index + 1), (self._launch, "expect", index)
+                    corrupt(expected[rows], faults, sm, "accumulator", occasion)
             part.checksum = Checksum(
                 expected,
                 torch.linalg.vecdot(a, a)[:, :, None],
@@ -219,17 +222,26 @@ class _Stages:
                 gemm.precision,
             )
 
-    def product(self, faults: Sequence[Fault], *, check: bool, audit: range | None = None) -> None:
+    def product(
+        self, faults: Sequence[ArmedFault], *, check: bool, audit: range | None = None
+    ) -> None:
         for part in self._parts:
             acc = arithmetic.accumulate(part.gemm)
-            for sm in {fault.sm for fault in faults}:
-                for index in self._owned(part, sm):
-                    self._corrupt(faults, acc, part.where(index), sm, "product", index)
-            part.gemm.out.copy_(arithmetic.finish(acc, part.gemm, ()))
+            hit = [(sm, i) for sm in {f.fault.sm for f in faults} for i in self._owned(part, sm)]
+            for sm, index in hit:
+                corrupt(acc[part.where(index)], faults, sm, "accumulator", (self._launch, index))
+            out, exact = part.gemm.out, arithmetic.finish(acc, part.gemm, ())
+            out.copy_(exact)
+            for sm, index in hit:
+                corrupt(out[part.where(index)], faults, sm, "output", (self._launch, index))
             if check:
-                self._file_suspects(part, acc, audit or range(0))
+                grades = part.checksum.grades(acc)
+                if out.dtype != torch.float32:
+                    misrounded = arithmetic.misrounded(out, exact, self._tiling.columns)
+                    grades = grades.maximum(misrounded * Grade.DOUBT)
+                self._file_suspects(part, grades, audit or range(0))
 
-    def replay(self, faults: Sequence[Fault], call: int) -> None:
+    def replay(self, faults: Sequence[ArmedFault], call: int) -> None:
         for part in self._parts:
             if part.suspects:
                 acc = arithmetic.accumulate(part.gemm)
@@ -244,27 +256,8 @@ class _Stages:
             return range(0)
         return _within(range(self._owners.index(sm), self.tiles, len(self._owners)), part)
 
-    def _corrupt(
-        self,
-        faults: Sequence[Fault],
-        values: torch.Tensor,
-        where: tuple[int | slice, ...],
-        sm: int,
-        stage: str,
-        item: int,
-    ) -> None:
-        """The twin of ``kernels.injection.corrupt``, in place."""
-        for i, fault in enumerate(faults):
-            if fault.sm == sm:
-                draw = random.Random(f"{fault.seed} {i} {sm} {self._launch} {stage} {item}")
-                bits = values[where].view(torch.int32)
-                if bits.numel() and draw.random() < fault.rate:
-                    mask = -(2**31) if fault.bit == 31 else 1 << fault.bit
-                    bits[draw.randrange(bits.shape[0]), draw.randrange(bits.shape[1])] ^= mask
-
-    def _file_suspects(self, part: _Part, acc: torch.Tensor, audit: range) -> None:
+    def _file_suspects(self, part: _Part, by_row: torch.Tensor, audit: range) -> None:
         groups, strips, panels = part.grid
-        by_row = part.checksum.grades(acc)
         padding = (0, 0, 0, strips * self._tiling.rows - by_row.shape[1])
         by_tile = torch.nn.functional.pad(by_row, padding).view(groups, strips, -1, panels)
         grades = by_tile.amax(2).flatten()
@@ -278,7 +271,12 @@ class _Stages:
             part.suspects.append(_Suspect(index, result, grade, index in owed))
 
     def _vote(
-        self, faults: Sequence[Fault], part: _Part, suspect: _Suspect, acc: torch.Tensor, call: int
+        self,
+        faults: Sequence[ArmedFault],
+        part: _Part,
+        suspect: _Suspect,
+        acc: torch.Tensor,
+        call: int,
     ) -> None:
         """The twin of ``kernels.replay.cast_vote``, for all witnesses in turn."""
         device, index = self._device, suspect.index
@@ -290,8 +288,9 @@ class _Stages:
         votes: list[Vote] = []
         for sm in device._witnesses(owner):
             mine = acc[where].clone()
-            self._corrupt(faults, mine, (), sm, "replay", index)
-            tile = arithmetic.finish(mine, part.gemm, where)
+            corrupt(mine, faults, sm, "accumulator", (self._launch, "replay", index))
+            tile = arithmetic.finish(mine, part.gemm, where).to(part.gemm.out.dtype, copy=True)
+            corrupt(tile, faults, sm, "output", (self._launch, "replay", index))
             grade = Grade(int(checksum.grades(mine[None]).max()))
             votes.append(Vote(sm, fingerprint(tile), stored, grade))
             if agreeing_pair(votes):

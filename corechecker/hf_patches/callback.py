@@ -89,7 +89,7 @@ class CoreCheckerCallback(TrainerCallback):
         step.close()
 
     def _guard(self, trainer: Trainer) -> None:
-        """No callback hears of an exception, so a step that raises must close the checker itself."""
+        """No callback hears of an exception, so a step that raises closes the checker itself."""
         attributes = vars(trainer)
         if "training_step" in attributes:
             self._run.callback(attributes.update, training_step=attributes["training_step"])

@@ -21,8 +21,7 @@ class Locator:
 
     def locate(self, shape: tuple[int, ...]) -> tuple[nn.Module | None, str]:
         """The module and the phase of the GEMM that this thread is running."""
-        backward = torch_private.in_backward()
-        module = _calling_module()
+        module, phase = _calling_module(), current_phase()
         # A product and its two gradients have the same sizes in another order. With the sizes in
         # the key, two threads that count their nodes separately rarely collide.
         sizes = sorted(shape)
@@ -31,9 +30,13 @@ class Locator:
             # Under no_grad the newest node is an earlier GEMM's, which keeps it.
             if self._nodes.get(key, (None,))[0] != thread:
                 self._nodes[key] = thread, module
-        elif backward:
+        elif phase == "backward":
             _, module = self._nodes.get((torch_private.running_node(), *sizes), (None, None))
-        return module, "backward" if backward else "forward"
+        return module, phase
+
+
+def current_phase() -> str:
+    return "backward" if torch_private.in_backward() else "forward"
 
 
 def _calling_module() -> nn.Module | None:

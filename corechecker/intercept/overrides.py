@@ -1,7 +1,6 @@
 """Replaces the CPU and CUDA kernels of the matrix ops, and puts them back."""
 
 import contextlib
-import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -96,14 +95,13 @@ class Overrides:
 
     def _overrides_of(self, name: str) -> list[_Override]:
         if name not in self._known:
-            packet = functools.reduce(
-                lambda parent, part: getattr(parent, part, None), name.split("::"), torch.ops
-            )
+            namespace, _, op = name.partition("::")
+            packet = getattr(getattr(torch.ops, namespace), op, None)
             if packet is None:
                 return []  # its library may yet be imported
             self._known[name] = [
                 _Override(name, overload, key, self._handler)
-                for overload in map(functools.partial(getattr, packet), packet.overloads())
+                for overload in (getattr(packet, each) for each in packet.overloads())
                 for key in ("CPU", "CUDA")
                 if _has_kernel(overload, key)
             ]

@@ -17,7 +17,7 @@ def in_backward() -> bool:
 
 def newest_node() -> int:
     """The sequence number of the autograd node that this thread made last."""
-    return int(torch.autograd._get_sequence_nr()) - 1
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def running_node() -> int | None:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from corechecker.kernels.blocks import allowance, current_sm, sign, standing_of, take
 from corechecker.kernels.geometry import Tile, addresses, locate, tile_in, tiles_across
-from corechecker.kernels.injection import corrupt
+from corechecker.kernels.injection import ACCUMULATOR, corrupt
 from corechecker.kernels.layout import BARRED, ENCODE_QUEUE, EXPECT_QUEUE, Board, Problem, Scratch
 from corechecker.kernels.numerics import dot, load_operand, narrow, to_tf32, widen
 from corechecker.records import limit
@@ -26,7 +26,7 @@ SMALLEST_SQUARES = tl.constexpr(limit.SMALLEST_SQUARES)
 LARGEST_SCALE = tl.constexpr(limit.LARGEST_SCALE)
 INFINITY = tl.constexpr(float("inf"))
 PASS = tl.constexpr(int(limit.Grade.PASS))
-BLIND = tl.constexpr(int(limit.Grade.BLIND))
+DOUBT = tl.constexpr(int(limit.Grade.DOUBT))
 FAIL = tl.constexpr(int(limit.Grade.FAIL))
 GROSS = tl.constexpr(int(limit.Grade.GROSS))
 
@@ -79,7 +79,7 @@ def encode_kernel(
             inside = (ks < end)[:, None] & (columns < p.n)[None, :]
             b = widen(load_operand(addresses(p.b, group, ks, columns), inside, V.precision))
             sums = tl.sum(b * weights[None, :], 1)[:, None]
-            sums = corrupt(sums, end - first, 1, faults, sm, launch, item)
+            sums = corrupt(sums, end - first, 1, faults, sm, launch, item, ACCUMULATOR)
             if V.precision == "bf16":
                 high = narrow(sums, tl.bfloat16)
                 low = narrow(sums - widen(high), tl.bfloat16)
@@ -147,7 +147,9 @@ def expect_kernel(
                 high_sums = dot(a, high, high_sums, V.precision)
                 low_sums = dot(a, low, low_sums, V.precision)
             sums = high_sums + low_sums
-            sums = corrupt(sums, t.row_end - t.row, width - t.across, faults, sm, launch, item)
+            sums = corrupt(
+                sums, t.row_end - t.row, width - t.across, faults, sm, launch, item, ACCUMULATOR
+            )
             expected = s.expected + (t.strip * width + panels[None, :]) * V.rows + within[:, None]
             tl.atomic_add(expected, sums, mask=(panels < width)[None, :], sem="relaxed")
             if t.across == 0:
@@ -180,5 +182,11 @@ def grade(
     measurable = (scale < LARGEST_SCALE) & (tl.abs(expected) < INFINITY)
     precise = tl.minimum(a_squares, b_squares) >= SMALLEST_SQUARES
     explicable = residual <= unit * scale * GROSS_FACTOR + GROSS_FLOOR
-    failure = tl.where(explicable, tl.where(precise, FAIL, BLIND), GROSS)
-    return tl.max(tl.where(passes, PASS, tl.where(measurable, failure, BLIND)), 0)
+    failure = tl.where(explicable, tl.where(precise, FAIL, DOUBT), GROSS)
+    return worst(tl.where(passes, PASS, tl.where(measurable, failure, DOUBT)))
+
+
+@triton.jit
+def worst(grades: tl.tensor) -> tl.tensor:
+    # Without the reshape, this reduction to a scalar crashes Triton's compiler for sm_100.
+    return tl.max(tl.max(tl.reshape(grades, (2, grades.shape[0] // 2), can_reorder=True), 1), 0)

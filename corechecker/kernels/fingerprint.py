@@ -3,23 +3,12 @@
 import triton
 import triton.language as tl
 
-from corechecker.kernels.geometry import Tile, addresses
+from corechecker.kernels.geometry import Tile, tile_of
 from corechecker.kernels.layout import Matrix, Problem
 from corechecker.kernels.numerics import bits_of, mix, widen
 
 PIECE = tl.constexpr(16)
 """Rows handled at a time. A whole tile would spill registers."""
-
-
-@triton.jit
-def piece_of(
-    x: Matrix, p: Problem, t: Tile, first: tl.tensor, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The addresses in ``x`` of PIECE rows of a tile, and which of them are not padding."""
-    rows = t.row + first + tl.arange(0, PIECE)
-    columns = t.column + tl.arange(0, V.columns)
-    inside = (rows < t.row_end)[:, None] & (columns < p.n)[None, :]
-    return addresses(x, t.group, rows, columns), inside
 
 
 @triton.jit
@@ -29,7 +18,7 @@ def fingerprint(x: Matrix, p: Problem, t: Tile, V: tl.constexpr) -> tl.tensor:
     positions = tl.arange(0, PIECE)[:, None] * V.columns + tl.arange(0, V.columns)[None, :]
     total = tl.full((PIECE, V.columns), 0, tl.uint64)
     for first in range(0, V.rows, PIECE):
-        pointers, inside = piece_of(x, p, t, first, V)
+        pointers, inside = tile_of(x, p, t, first, PIECE, V)
         values = tl.load(pointers, mask=inside, other=0.0, cache_modifier=".cg")
         bits = bits_of(widen(values)).to(tl.uint32, bitcast=True).to(tl.uint64)
         total += mix(((positions + first * V.columns).to(tl.uint64) << 32) | bits)

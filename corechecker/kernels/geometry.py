@@ -91,3 +91,14 @@ def addresses(x: Matrix, group: tl.tensor, rows: tl.tensor, columns: tl.tensor) 
     start = x.data + group.to(tl.int64) * x.group_stride
     down = rows.to(tl.int64)[:, None] * x.row_stride
     return start + down + columns.to(tl.int64)[None, :] * x.column_stride
+
+
+@triton.jit
+def tile_of(
+    x: Matrix, p: Problem, t: Tile, first: tl.tensor, ROWS: tl.constexpr, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses in ``x`` of a tile's ROWS rows from ``first``, and which are not padding."""
+    rows = t.row + first + tl.arange(0, ROWS)
+    columns = t.column + tl.arange(0, V.columns)
+    inside = (rows < t.row_end)[:, None] & (columns < p.n)[None, :]
+    return addresses(x, t.group, rows, columns), inside

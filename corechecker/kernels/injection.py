@@ -1,50 +1,101 @@
 """Fault injection. With ``faults=None`` none of it is compiled."""
 
 import functools
+import math
 
 import torch
 import triton
 import triton.language as tl
 
-from corechecker.kernels.numerics import mix
-from corechecker.records.fault import Fault
+from corechecker.kernels.numerics import mix, narrow, widen
+from corechecker.records.fault import SITES, ArmedFault
 
-CERTAIN = tl.constexpr(2**62)
-FIELDS = tl.constexpr(4)
+ACCUMULATOR = tl.constexpr(SITES.index("accumulator"))
+OUTPUT = tl.constexpr(SITES.index("output"))
+CERTAIN = 2**62
+
+# A fault's cells in the table. Those from SCALE on hold the bits of an fp32.
+SM, SITE, CHANCE, SEED, STRIKES_LEFT, ROWS, COLUMNS, RUN, CLEAR, FLIP = map(tl.constexpr, range(10))
+SCALE, SHIFT, RMS_SHIFT, LOW, HIGH, CELLS = map(tl.constexpr, range(10, 16))
 
 
 @functools.lru_cache(maxsize=256)
-def fault_table(faults: tuple[Fault, ...], device: torch.device) -> torch.Tensor:
-    """The number of faults, then the SM, chance, seed and bit of each."""
+def fault_table(faults: tuple[ArmedFault, ...], where: torch.device) -> torch.Tensor:
+    """The number of faults, then the cells of each."""
     cells = [len(faults)]
-    for fault in faults:
-        cells += [fault.sm, int(fault.rate * CERTAIN.value), int(fault.seed) % 2**63, fault.bit]
-    return torch.tensor(cells, dtype=torch.int64, device=device)
+    for armed in faults:
+        fault, (clear, flip, *arithmetic) = armed.fault, armed.effect
+        cells += [fault.sm, SITES.index(fault.site), int(fault.rate * CERTAIN)]
+        cells += [int(fault.seed) % 2**63, armed.strikes_left(where).data_ptr()]
+        cells += [fault.rows, fault.columns, fault.run, clear, flip]
+        floats = [*arithmetic, *(fault.magnitudes or (0, math.inf))]
+        cells += torch.tensor(floats, dtype=torch.float32, device="cpu").view(torch.int32).tolist()
+    return torch.tensor(cells, dtype=torch.int64, device=where)
 
 
 @triton.jit
 def corrupt(
-    acc: tl.tensor,
+    x: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     faults: tl.tensor,
     sm: tl.tensor,
     launch: tl.tensor,
     item: tl.tensor,
+    AT: tl.constexpr,
 ) -> tl.tensor:
-    """Applies the faults of ``sm`` to the part of ``acc`` that is not padding."""
+    """Applies the faults that ``sm`` has at site AT to the part of ``x`` that is not padding."""
     if faults is not None:
         for i in range(tl.load(faults).to(tl.int32)):
-            fault = faults + 1 + i * FIELDS
-            if tl.load(fault) == sm:
-                who = mix(tl.load(fault + 2).to(tl.uint64)) + (sm * 65536 + i).to(tl.uint64)
+            fault = faults + 1 + i * CELLS
+            if (tl.load(fault + SM) == sm) & (tl.load(fault + SITE) == AT):
+                who = mix(tl.load(fault + SEED).to(tl.uint64)) + (sm * 65536 + i).to(tl.uint64)
                 draw = mix(mix(who) + (launch.to(tl.uint64) << 32) + item.to(tl.uint64))
-                if (draw >> 2).to(tl.int64) < tl.load(fault + 1):
-                    place = (mix(draw + 1) >> 33).to(tl.int32)
-                    row = (place >> 16) % tl.minimum(rows, acc.shape[0])
-                    column = (place & 0xFFFF) % tl.minimum(columns, acc.shape[1])
-                    hit = (tl.arange(0, acc.shape[0]) == row)[:, None]
-                    hit &= (tl.arange(0, acc.shape[1]) == column)[None, :]
-                    flip = tl.where(hit, 1 << tl.load(fault + 3).to(tl.int32), 0)
-                    acc = (acc.to(tl.int32, bitcast=True) ^ flip).to(tl.float32, bitcast=True)
-    return acc
+                if (draw >> 2).to(tl.int64) < tl.load(fault + CHANCE):
+                    left = tl.load(fault + STRIKES_LEFT).to(tl.pointer_type(tl.int64))
+                    if tl.atomic_add(left, -1) > 0:
+                        x = strike(x, rows, columns, fault, (mix(draw + 1) >> 33).to(tl.int32))
+    return x
+
+
+@triton.jit
+def spaced(
+    SPAN: tl.constexpr, size: tl.tensor, count: tl.tensor, run: tl.tensor, draw: tl.tensor
+) -> tl.tensor:
+    """Marks ``count`` evenly spaced runs among the first ``size`` of SPAN places."""
+    period = tl.maximum(size // count, run)
+    places = tl.arange(0, SPAN)
+    offset = places - draw % (period - run + 1)
+    return (offset >= 0) & (offset % period < run) & (offset // period < count) & (places < size)
+
+
+@triton.jit
+def cell(fault: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
+    value = tl.load(fault + WHICH).to(tl.int32)
+    if WHICH >= SCALE:
+        value = value.to(tl.float32, bitcast=True)
+    return value
+
+
+@triton.jit
+def strike(
+    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, fault: tl.tensor, draw: tl.tensor
+) -> tl.tensor:
+    rows, columns = tl.minimum(rows, x.shape[0]), tl.minimum(columns, x.shape[1])
+    down = spaced(x.shape[0], rows, cell(fault, ROWS), 1, draw >> 16)
+    along = spaced(x.shape[1], columns, cell(fault, COLUMNS), cell(fault, RUN), draw & 0xFFFF)
+    wide = widen(x)
+    excluded = (tl.abs(wide) < cell(fault, LOW)) | (tl.abs(wide) > cell(fault, HIGH))
+    if cell(fault, FLIP) != 0:
+        bits = x.to(tl.int32 if x.dtype == tl.float32 else tl.int16, bitcast=True)
+        bits = (bits & ~cell(fault, CLEAR).to(bits.dtype)) ^ cell(fault, FLIP).to(bits.dtype)
+        changed = bits.to(x.dtype, bitcast=True)
+    else:
+        shift = cell(fault, SHIFT)
+        if cell(fault, RMS_SHIFT) != 0:
+            inside = (tl.arange(0, x.shape[0]) < rows)[:, None]
+            inside &= (tl.arange(0, x.shape[1]) < columns)[None, :]
+            squares = tl.sum(tl.sum(tl.where(inside, wide * wide, 0.0), 1), 0)
+            shift = tl.sqrt(squares / (rows * columns)) * cell(fault, RMS_SHIFT)
+        changed = narrow(wide * cell(fault, SCALE) + shift, x.dtype)
+    return tl.where(down[:, None] & along[None, :] & ~excluded, changed, x)

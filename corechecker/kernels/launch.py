@@ -11,10 +11,10 @@ import triton.language as tl
 from corechecker.kernels import layout
 from corechecker.kernels.checksum import CHUNK, PANELS, encode_kernel, expect_kernel
 from corechecker.kernels.injection import fault_table
-from corechecker.records.fault import Fault
 from corechecker.kernels.layout import Board, Matrix, Problem, Scratch, Variant
 from corechecker.kernels.product import product_kernel
 from corechecker.kernels.replay import replay_kernel
+from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm
 from corechecker.records.limit import ERROR_PER_TERM
 from corechecker.records.tiling import Tiling, cdiv, slots
@@ -70,6 +70,7 @@ class Launches:
             gemm.precision,
             ERROR_PER_TERM[gemm.precision],
             gemm.ragged,
+            gemm.alpha != 1,
             gemm.addend is not None,
             board.ballots.shape[1] - layout.RECORD.value,
         )
@@ -89,7 +90,7 @@ class Launches:
         )
         self._scratch = self._allocate()
 
-    def checksum(self, faults: Sequence[Fault]) -> None:
+    def checksum(self, faults: Sequence[ArmedFault]) -> None:
         groups, _, _, k = self._gemm.shape
         most = CHECKSUM_BLOCKS_PER_SM * self._sms
         items = slots(k, CHUNK.value, groups, self._gemm.ragged == "depth") * self._width
@@ -102,7 +103,9 @@ class Launches:
         grid = self._place(min(items + SPARE_BLOCKS, most), items, layout.BARRED.value)
         self._start(expect_kernel, faults, grid, items, grid.share, grid.launch, splits)
 
-    def product(self, faults: Sequence[Fault], *, check: bool, audit: range | None = None) -> None:
+    def product(
+        self, faults: Sequence[ArmedFault], *, check: bool, audit: range | None = None
+    ) -> None:
         stride, phase = (1, -1) if audit is None else (audit.step, audit.start)
         most = self._sms * (1 if self._tiling.warps == 8 else 2)
         blocks = min(self.tiles + SPARE_BLOCKS, most)
@@ -119,12 +122,17 @@ class Launches:
             CHECK=check,
         )
 
-    def replay(self, faults: Sequence[Fault], call: int) -> None:
+    def replay(self, faults: Sequence[ArmedFault], call: int) -> None:
         grid = self._place(self._sms, self.tiles, layout.BARRED.value)
         self._start(replay_kernel, faults, grid, self.tiles, grid.launch, call)
 
     def _start(
-        self, kernel: Any, faults: Sequence[Fault], grid: Grid, *arguments: int, **constants: bool
+        self,
+        kernel: Any,
+        faults: Sequence[ArmedFault],
+        grid: Grid,
+        *arguments: int,
+        **constants: bool,
     ) -> None:
         start: Callable[..., object] = kernel[(grid.blocks,)]
         start(

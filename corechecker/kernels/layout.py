@@ -68,6 +68,7 @@ class Variant(NamedTuple):
     precision: str
     error_per_term: float
     ragged: str
+    scaled: bool  # alpha is not 1
     has_addend: bool
     words: int  # 32-bit words in a set of SMs; a power of two
 

@@ -5,10 +5,10 @@ import triton.language as tl
 
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import allowance, current_sm, standing_of, take
-from corechecker.kernels.checksum import PASS, grade
+from corechecker.kernels.checksum import DOUBT, INFINITY, PASS, grade, worst
 from corechecker.kernels.fingerprint import fingerprint
-from corechecker.kernels.geometry import Tile, addresses, tile_at
-from corechecker.kernels.injection import corrupt
+from corechecker.kernels.geometry import Tile, addresses, tile_at, tile_of
+from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, corrupt
 from corechecker.kernels.layout import Board, Matrix, Problem, Scratch
 from corechecker.kernels.numerics import dot, load_operand, narrow, widen
 
@@ -34,17 +34,32 @@ def accumulate(p: Problem, t: Tile, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_tile(target: Matrix, acc: tl.tensor, p: Problem, t: Tile, V: tl.constexpr) -> None:
-    """Stores ``alpha·acc + beta·addend``, rounded once."""
-    rows = t.row + tl.arange(0, V.rows)
-    columns = t.column + tl.arange(0, V.columns)
-    inside = (rows < t.row_end)[:, None] & (columns < p.n)[None, :]
-    acc *= p.alpha
+def finish(acc: tl.tensor, p: Problem, t: Tile, V: tl.constexpr) -> tl.tensor:
+    """``alpha·acc + beta·addend``, in fp32."""
+    if V.scaled:
+        acc *= p.alpha
     if V.has_addend:
-        addend = tl.load(addresses(p.addend, t.group, rows, columns), mask=inside, other=0.0)
-        acc += widen(addend) * p.beta
-    result = narrow(acc, target.data.dtype.element_ty)
-    tl.store(addresses(target, t.group, rows, columns), result, mask=inside)
+        pointers, inside = tile_of(p.addend, p, t, 0, V.rows, V)
+        acc += widen(tl.load(pointers, mask=inside, other=0.0)) * p.beta
+    return acc
+
+
+@triton.jit
+def store_tile(target: Matrix, result: tl.tensor, p: Problem, t: Tile, V: tl.constexpr) -> None:
+    pointers, inside = tile_of(target, p, t, 0, V.rows, V)
+    tl.store(pointers, result, mask=inside)
+
+
+@triton.jit
+def grade_rounding(result: tl.tensor, exact: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """DOUBT if a 16-bit result is over half an ulp from its fp32 value, which no sum can tell."""
+    if result.dtype == tl.bfloat16:
+        near = tl.fma(tl.abs(exact), -(2.0**-8), tl.abs(widen(result) - exact)) <= 2.0**-126
+    else:
+        near = tl.fma(tl.abs(exact), -(2.0**-11), tl.abs(widen(result) - exact)) <= 2.0**-25
+    if V.has_addend:
+        near |= ~(tl.abs(exact) < INFINITY)  # an attention mask
+    return worst(tl.max(tl.where(near, PASS, DOUBT), 1))
 
 
 @triton.jit
@@ -106,10 +121,19 @@ def product_kernel(
         t = tile_at(p, index, tiles, V)
         if t.row < t.row_end:
             acc = accumulate(p, t, V)
-            acc = corrupt(acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index)
+            acc = corrupt(
+                acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, ACCUMULATOR
+            )
             if CHECK:
                 owner_grade = grade(acc, p, s, board, t, V)
-            store_tile(p.out, acc, p, t, V)
+            exact = finish(acc, p, t, V)
+            result = narrow(exact, p.out.data.dtype.element_ty)
+            result = corrupt(
+                result, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, OUTPUT
+            )
+            if CHECK and result.dtype != tl.float32:
+                owner_grade = tl.maximum(owner_grade, grade_rounding(result, exact, V))
+            store_tile(p.out, result, p, t, V)
             if CHECK:
                 owner = sm
                 sm = current_sm(placement, 1)

@@ -6,11 +6,12 @@ import triton.language as tl
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import current_sm, standing_of
 from corechecker.kernels.checksum import FAIL, GROSS, grade, panel_of
-from corechecker.kernels.fingerprint import PIECE, fingerprint, piece_of
-from corechecker.kernels.geometry import Tile, tile_at
-from corechecker.kernels.injection import corrupt
+from corechecker.kernels.fingerprint import PIECE, fingerprint
+from corechecker.kernels.geometry import Tile, tile_at, tile_of
+from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, corrupt
 from corechecker.kernels.layout import Board, Matrix, Problem, Scratch
-from corechecker.kernels.product import accumulate, store_tile
+from corechecker.kernels.numerics import narrow
+from corechecker.kernels.product import accumulate, finish, store_tile
 
 
 @triton.jit
@@ -148,8 +149,8 @@ def cast_vote(
             credible = (pair_grade < FAIL) | (tl.load(record + at.OWNER_GRADE) >= FAIL)
             if agreed & credible & (result != stored):
                 for first in range(0, V.rows, PIECE):
-                    source, inside = piece_of(desk, p, t, first, V)
-                    target, inside = piece_of(p.out, p, t, first, V)
+                    source, inside = tile_of(desk, p, t, first, PIECE, V)
+                    target, inside = tile_of(p.out, p, t, first, PIECE, V)
                     tl.store(target, tl.load(source, mask=inside), mask=inside)
                 state |= at.REWRITTEN
             if last | (result != stored) | (pair_grade == GROSS):
@@ -183,10 +184,16 @@ def replay_kernel(
                 index = tl.load(record + at.INDEX).to(tl.int32)
                 t = tile_at(p, index, tiles, V)
                 acc = accumulate(p, t, V)
-                acc = corrupt(acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index)
+                acc = corrupt(
+                    acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, ACCUMULATOR
+                )
                 my_grade = grade(acc, p, s, board, t, V)
+                mine = narrow(finish(acc, p, t, V), p.out.data.dtype.element_ty)
+                mine = corrupt(
+                    mine, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, OUTPUT
+                )
                 tl.debug_barrier()  # the last repair may still be reading the desk
-                store_tile(desk_for(s, t, V), acc, p, t, V)
+                store_tile(desk_for(s, t, V), mine, p, t, V)
                 now = current_sm(placement, 1)
                 witness = tl.where(now == sm, sm, at.NOBODY)
                 cast_vote(p, s, board, t, record, seat, witness, my_grade, call, V)

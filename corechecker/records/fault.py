@@ -1,9 +1,15 @@
 """The description of an injected fault."""
 
+import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
-KINDS = ("bit_flip",)
+import torch
+
+BIT_KINDS = ("bit_flip", "stuck_at_1")
+KINDS = (*BIT_KINDS, "relative", "offset", "zero", "sign", "inf", "nan")
+SITES = ("accumulator", "output")
 
 
 def is_whole(value: object, lowest: int) -> bool:
@@ -11,36 +17,124 @@ def is_whole(value: object, lowest: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= lowest
 
 
+def is_between(value: object, low: float, high: float) -> bool:
+    """Whether ``value`` is a number, and not a bool, from ``low`` to ``high``."""
+    return isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """A defect in one SM, for tests and evaluation.
+    """A defect in one SM, for tests and evaluation. By default it hits one element of a tile.
 
     Args:
         sm: The SM's id.
-        kind: ``"bit_flip"`` flips one bit of one element of a tile's fp32 accumulator.
-        bit: From 0, the last bit of the fraction, to 31, the sign.
+        kind: What becomes of an element. ``"bit_flip"`` and ``"stuck_at_1"`` change bits.
+            ``"relative"`` multiplies it by ``1 + size``, and ``"offset"`` adds ``size`` times the
+            tile's RMS. ``"zero"``, ``"sign"``, ``"inf"`` and ``"nan"`` do what they say.
+        bit: The lowest bit changed. In fp32, 0 is the fraction's last and 31 the sign.
+        bits: How many adjacent bits are changed.
+        size: For ``"relative"`` and ``"offset"``.
+        site: ``"accumulator"`` hits the fp32 sums. ``"output"`` hits the rounded tile on its way to
+            memory; ``bit`` then counts in the output's dtype, and bits that it lacks do nothing.
+        rows: How many rows of the tile are hit, evenly spaced.
+        columns: How many places in each of those rows, evenly spaced.
+        run: How many adjacent elements at each place.
         rate: The chance for each tile that the SM computes, be it as owner, as witness or for
             a checksum.
+        strikes: The most tiles to hit in one ``inject`` block, or None for no limit.
+        magnitudes: Only elements whose absolute value lies in ``(low, high)``, ends included.
+        dtype: Only GEMMs with operands of this dtype.
+        phase: Only the ``"forward"`` or the ``"backward"`` pass.
         seed: Decides which tiles and elements are hit.
-        rank: The ``torch.distributed`` rank that has the fault, or None for all.
+        rank: Only this ``torch.distributed`` rank.
     """
 
     sm: int
     kind: str = "bit_flip"
     bit: int = 22
+    bits: int = 1
+    size: float = 1e-3
+    site: str = "accumulator"
+    rows: int = 1
+    columns: int = 1
+    run: int = 1
     rate: float = 1.0
+    strikes: int | None = None
+    magnitudes: tuple[float, float] | None = None
+    dtype: torch.dtype | None = None
+    phase: str | None = None
     seed: int = 0
     rank: int | None = None
 
     def __post_init__(self) -> None:
-        is_chance = isinstance(self.rate, Real) and 0 <= self.rate <= 1
-        for name, valid, wanted in (
-            ("sm", is_whole(self.sm, 0), "an SM id, 0 or more"),
-            ("kind", self.kind in KINDS, " or ".join(map(repr, KINDS))),
-            ("bit", is_whole(self.bit, 0) and self.bit < 32, "an integer from 0 to 31"),
-            ("rate", is_chance, "a chance from 0 to 1"),
-            ("seed", is_whole(self.seed, -(2**63)), "an integer"),
-            ("rank", self.rank is None or is_whole(self.rank, 0), "None or a rank, 0 or more"),
-        ):
+        def need(name: str, valid: bool, wanted: str) -> None:
             if not valid:
                 raise ValueError(f"Fault's {name} must be {wanted}, not {getattr(self, name)!r}.")
+
+        need("sm", is_whole(self.sm, 0), "an SM id, 0 or more")
+        need("kind", self.kind in KINDS, f"one of {KINDS}")
+        need("bit", is_whole(self.bit, 0) and self.bit < 32, "an integer from 0 to 31")
+        need("bits", is_whole(self.bits, 1) and self.bit + self.bits <= 32, "from 1 to 32 - bit")
+        need("size", is_between(self.size, -1e38, 1e38), "a finite number")
+        need("site", self.site in SITES, f"one of {SITES}")
+        for name in ("rows", "columns", "run"):
+            count = getattr(self, name)
+            need(name, is_whole(count, 1) and count <= 2**16, "an integer from 1 to 65536")
+        need("rate", is_between(self.rate, 0, 1), "a chance from 0 to 1")
+        need("strikes", self.strikes is None or is_whole(self.strikes, 1), "None, or 1 or more")
+        need("magnitudes", _is_range(self.magnitudes), "None or (low, high), with 0 <= low <= high")
+        dtypes = (None, torch.bfloat16, torch.float16, torch.float32)
+        need("dtype", self.dtype in dtypes, f"one of {dtypes}")
+        need("phase", self.phase in (None, "forward", "backward"), 'None, "forward" or "backward"')
+        need("seed", is_whole(self.seed, -(2**63)), "an integer")
+        need("rank", self.rank is None or is_whole(self.rank, 0), "None or a rank, 0 or more")
+
+
+def _is_range(ends: object) -> bool:
+    if not isinstance(ends, tuple) or len(ends) != 2:
+        return ends is None
+    return is_between(ends[0], 0, math.inf) and is_between(ends[1], ends[0], math.inf)
+
+
+class Effect(NamedTuple):
+    """Any kind, as ``(bits & ~clear) ^ flip``, or as ``x * scale + shift + rms * rms_shift``."""
+
+    clear: int = 0
+    flip: int = 0
+    scale: float = 1.0
+    shift: float = 0.0
+    rms_shift: float = 0.0
+
+
+class ArmedFault:
+    """A Fault while it is injected."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+        mask = (2 ** int(fault.bits) - 1) << int(fault.bit)
+        self.effect = {
+            "bit_flip": Effect(flip=mask),
+            "stuck_at_1": Effect(clear=mask, flip=mask),
+            "relative": Effect(scale=1 + fault.size),
+            "offset": Effect(rms_shift=fault.size),
+            "zero": Effect(scale=0),
+            "sign": Effect(scale=-1),
+            "inf": Effect(shift=math.inf),
+            "nan": Effect(shift=math.nan),
+        }[fault.kind]
+        self._strikes_left: dict[torch.device, torch.Tensor] = {}
+
+    def applies(self, dtype: torch.dtype, phase: str) -> bool:
+        return self.fault.dtype in (None, dtype) and self.fault.phase in (None, phase)
+
+    def strikes_left(self, where: torch.device) -> torch.Tensor:
+        """A counter that the device itself counts down."""
+        if where not in self._strikes_left:
+            with torch.inference_mode(False):
+                left = min(self.fault.strikes or 2**62, 2**62)
+                self._strikes_left[where] = torch.tensor(left, dtype=torch.int64, device=where)
+        return self._strikes_left[where]
+
+
+def arm(*faults: Fault) -> tuple[ArmedFault, ...]:
+    return tuple(map(ArmedFault, faults))

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from typing import Any
 
 FORMAT = "corechecker-report"
 VERSION = 1
@@ -59,9 +60,13 @@ class Report:
             )
         try:
             fields["findings"] = [
-                Finding(**{k: tuple(v) if isinstance(v, list) else v for k, v in finding.items()})
+                Finding(**{name: _frozen(value) for name, value in finding.items()})
                 for finding in fields["findings"]
             ]
             return cls(**fields)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"This corechecker report is damaged: {error!r}") from error
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

@@ -40,7 +40,7 @@ class Grade(enum.IntEnum):
     """How a tile's worst row compares with its checksum."""
 
     PASS = 0
-    BLIND = 1  # the operands are not finite, or too large or small for the limit to mean anything
+    DOUBT = 1  # it was rounded wrongly, or its operands' size makes the limit meaningless
     FAIL = 2
     GROSS = 3  # beyond what rounding could do to any operands of these norms
 

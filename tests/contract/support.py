@@ -3,6 +3,7 @@
 import torch
 
 from corechecker.devices.arithmetic import operand
+from corechecker.records.fault import Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm
 from corechecker.records.limit import ERROR_PER_TERM
 from corechecker.verdict import Tally
@@ -51,6 +52,7 @@ def spread_gemm(device, precision="bf16", waves=1, **options):
 
 def run(device, gemm, *faults, call=0, audit=False, before_product=None, before_replay=None):
     """One checked GEMM in the smallest tiling, with room to meddle between its stages."""
+    faults = arm(*faults)
     with device.stages(gemm, device.tilings(gemm.precision)[-1]) as stages:
         stages.checksum(faults)
         if before_product:
@@ -60,6 +62,11 @@ def run(device, gemm, *faults, call=0, audit=False, before_product=None, before_
             before_replay()
         stages.replay(faults, call)
         return stages.tiles
+
+
+def everywhere(device, **options):
+    """The same fault on every SM."""
+    return arm(*(Fault(sm=sm, **options) for sm in device.sms))
 
 
 def healthy_result(device, gemm):

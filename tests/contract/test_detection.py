@@ -11,6 +11,7 @@ from corechecker.records.limit import Grade
 from corechecker.verdict import Tally
 from tests.contract.support import (
     PRECISIONS,
+    everywhere,
     healthy_result,
     judge,
     outcomes,
@@ -46,7 +47,7 @@ def test_flips_of_each_accumulator_bit(device, bit):
     with device.stages(gemm, device.tilings("bf16")[-1]) as stages:
         stages.checksum(())
         # Only the product is hit, once in every tile, so that each tile is one trial.
-        stages.product([Fault(sm=sm, bit=bit, seed=bit) for sm in device.sms], check=True)
+        stages.product(everywhere(device, bit=bit, seed=bit), check=True)
         flips = int((gemm.out != healthy).sum())
         stages.replay((), 0)
     assert flips == stages.tiles
@@ -138,7 +139,7 @@ def test_a_fault_hits_the_checksum_and_the_witnesses_too(device):
 
     device.restrict(watched=(), quarantined=())
     with device.stages(gemm) as stages:
-        stages.checksum([Fault(sm=sm, bit=31) for sm in device.sms])
+        stages.checksum(everywhere(device, bit=31))
         stages.product((), check=True)
         stages.replay((), 0)
     assert outcomes(judge(device)[0]) == {("unexplained", None)}
@@ -150,7 +151,7 @@ def test_rate_is_the_chance_for_each_tile(device):
         stages.product((), check=False)
     healthy, tiles, flips = gemm.out.clone(), 0, 0
     while tiles < 250:
-        device.unchecked_gemm(gemm, [Fault(sm=sm, rate=0.25) for sm in device.sms])
+        device.unchecked_gemm(gemm, everywhere(device, rate=0.25))
         tiles, flips = tiles + stages.tiles, flips + int((gemm.out != healthy).sum())
     assert 0.15 < flips / tiles < 0.35
 

@@ -13,6 +13,7 @@ from tests.contract.support import (
     LAYOUTS,
     PRECISIONS,
     assert_accurate,
+    everywhere,
     judge,
     matrix,
     random_gemm,
@@ -90,7 +91,7 @@ def test_checks_and_a_dormant_fault_leave_the_bits_alone(device, precision):
     gemm = random_gemm(device, precision, (1, 96, 128, 192))
     device.checked_gemm(gemm, 0)
     checked = gemm.out.clone()
-    device.unchecked_gemm(gemm, [Fault(sm=sm, rate=0) for sm in device.sms[:4]])
+    device.unchecked_gemm(gemm, everywhere(device, rate=0))
     assert same_bits(gemm.out, checked)
 
 

@@ -1,0 +1,45 @@
+# demo, test and lint set up their own virtual environment. gpu-check uses the Python that is there.
+PYTHON ?= python3
+VENV ?= .venv
+OUT ?= gpu-check-results
+JOBS ?= auto
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=$(JOBS) --maxprocesses=8 --dist=worksteal
+INTERPRET := TRITON_INTERPRET=1 CORECHECKER_INTERPRET=1
+OLDEST_TRITON := $(VENV)/triton-3.6
+
+.PHONY: demo test lint gpu-check
+
+demo: $(VENV)/.core
+	$(BIN)/corechecker demo $(ARGS)
+
+test: $(VENV)/.dev $(OLDEST_TRITON)/.installed
+	$(PYTEST)
+	$(INTERPRET) $(PYTEST) tests/contract
+	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu-check:
+	$(PYTHON) -m scripts.gpu_check "$(OUT)"
+
+$(VENV)/.core: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and the rest into $(VENV). The first time, this takes some minutes."
+	$(PIP) --constraint constraints.txt torch==2.13.0
+	$(PIP) --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(PIP) --constraint constraints.txt --editable '.[all,dev]'
+	touch $@
+
+$(OLDEST_TRITON)/.installed: | $(VENV)/.core
+	$(PIP) --no-deps --upgrade --target $(OLDEST_TRITON) triton==3.6.0
+	touch $@

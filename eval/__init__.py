@@ -1,0 +1,1 @@
+"""The evaluation harness. It is not part of the wheel."""

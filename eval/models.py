@@ -1,0 +1,41 @@
+"""The models that corechecker is measured on. Their dimensions come from their public configs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+MODELS: dict[str, dict[str, Any]] = json.loads(
+    Path(__file__).with_name("models.json").read_text(encoding="utf-8")
+)
+
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "vocab_size": 256,
+}
+TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+def config_of(name: str, *, tiny: bool = False) -> Any:
+    """``tiny`` keeps the architecture and shrinks every size."""
+    fields = dict(MODELS[name]["config"])
+    if tiny:
+        fields |= TINY | (TINY_EXPERTS if "num_experts" in fields else {})
+    return transformers.AutoConfig.for_model(**fields)
+
+
+def random_model(name: str, where: torch.device, *, tiny: bool = False, **options: Any) -> Any:
+    """The model with random bf16 weights, made without the network."""
+    torch.manual_seed(0)
+    with where:
+        model = transformers.AutoModelForCausalLM.from_config(
+            config_of(name, tiny=tiny), dtype=torch.bfloat16, **options
+        )
+    return model.train()
