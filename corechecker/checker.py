@@ -19,6 +19,7 @@ from corechecker.options import Options
 from corechecker.records.findings import Finding, Report
 from corechecker.router import ROUTER, Devices
 from corechecker.run_dir import ReportFile
+from corechecker.schedule import BudgetSchedule, Schedule
 from corechecker.steps import CheckedStep, News
 from corechecker.verdict import Tally
 
@@ -27,6 +28,7 @@ def protect(
     model: nn.Module,
     *,
     every: int = 1,
+    budget: float | None = None,
     on_fault: Literal["raise", "continue"] = "raise",
     run_dir: str | os.PathLike[str] | None = None,
     process_group: "dist.ProcessGroup | None" = None,
@@ -36,12 +38,16 @@ def protect(
     Args:
         model: Supplies the layer names. It is not changed.
         every: Check steps 0, ``every``, 2 * ``every`` and so on, and all steps after a finding.
+        budget: Instead of ``every``: space the checked steps so that they add at most this fraction
+            to the run's time, going by their measured cost.
         on_fault: ``"raise"`` raises CorruptionError when a step has a finding. ``"continue"``
             warns, and raises only for what is unresolved. Tiles are repaired either way.
         run_dir: A folder for the report, which is written at every finding and on closing.
         process_group: The ranks that share a verdict, by default all. Each must open a checker.
     """
-    options = Options(every=every, on_fault=on_fault, run_dir=run_dir, process_group=process_group)
+    options = Options(
+        every=every, budget=budget, on_fault=on_fault, run_dir=run_dir, process_group=process_group
+    )
     return Checker(model, options)
 
 
@@ -73,7 +79,11 @@ class Checker:
         self._unchecked: Counter[str] = Counter()
         self._steps_checked = self._gemms_checked = self._tiles_replayed = 0
         self._simulated = not any(parameter.is_cuda for parameter in model.parameters())
-        self._alerted = False
+        self._schedule = (
+            Schedule(options.every)
+            if options.budget is None
+            else BudgetSchedule(options.budget, first_step, self._devices.synchronize)
+        )
         with Checker._opening:
             if Checker._open is not None and Checker._open._abandoned():
                 Checker._open.close()
@@ -102,13 +112,18 @@ class Checker:
             )
         index = self._next_step
         self._next_step += 1
-        self._in_step = True
+        self._in_step, keep = True, False
         try:
-            if self._alerted or index % self._options.every == 0:
+            self._schedule.begin(index)
+            if self._schedule.is_due(index):
+                ROUTER.hold(True)
                 yield from self._check(CheckedStep(index, self._model, self._devices))
             else:
                 yield
+                self._schedule.end(index)
+            keep = self._model is not None and self._schedule.is_due(index + 1)
         finally:
+            ROUTER.hold(keep)
             self._in_step = False
 
     def report(self) -> Report:
@@ -129,7 +144,9 @@ class Checker:
         with Checker._opening:
             if Checker._open is self:
                 self._routing.close()
+                ROUTER.hold(False)
                 Checker._open, self._model, self._devices = None, None, Devices()
+                self._schedule = Schedule(1)  # lets go of the devices' memory
                 self._save()
 
     def __enter__(self) -> "Checker":
@@ -154,7 +171,9 @@ class Checker:
         if self._model is None:
             news.problems.append("the checker was closed inside the step. Close it afterwards.")
         mine = news if news.findings or news.problems else None
-        everyone = ranks.exchange(mine, self._options.process_group)
+        wanted = self._schedule.end(step.index)
+        everyone, interval = ranks.exchange(mine, wanted, self._options.process_group)
+        self._schedule.agree(step.index, interval)
         findings = self._learn(everyone)
         problems = [problem for news in everyone for problem in news.problems]
         self._steps_checked += not problems
@@ -193,7 +212,8 @@ class Checker:
             self._known.named.update(news.named)
             self._known.convicted.update(news.convicted)
         self._known.findings += findings
-        self._alerted |= bool(findings)
+        if findings:
+            self._schedule = Schedule(1)
         return self._naming(findings)
 
     def _naming(self, findings: list[Finding]) -> list[Finding]:

@@ -6,12 +6,13 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from corechecker.records.fault import is_whole
+from corechecker.records.fault import is_between, is_whole
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     every: int = 1
+    budget: float | None = None
     on_fault: Literal["raise", "continue"] = "raise"
     run_dir: str | os.PathLike[str] | None = None
     process_group: "dist.ProcessGroup | None" = None
@@ -21,6 +22,15 @@ class Options:
             raise ValueError(
                 f"every must be an integer of 1 or more, not {self.every!r}: "
                 "every=1 checks all steps, and every=10 one in ten."
+            )
+        if self.budget is not None and not is_between(self.budget, 1e-6, 1):
+            raise ValueError(
+                f"budget must be a fraction of the run's time, above 0 and up to 1, not "
+                f"{self.budget!r}: budget=0.01 allows 1%."
+            )
+        if self.budget is not None and self.every != 1:
+            raise ValueError(
+                "Give every or budget, not both: each decides which steps are checked."
             )
         if self.on_fault not in ("raise", "continue"):
             raise ValueError(f'on_fault must be "raise" or "continue", not {self.on_fault!r}.')

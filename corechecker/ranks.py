@@ -16,14 +16,20 @@ def this_rank() -> int:
     return dist.get_rank() if is_distributed() else 0
 
 
-def exchange(news: News | None, group: "dist.ProcessGroup | None") -> list[News]:
-    """The news of every rank that has some. When none has, that costs one small all-reduce."""
+def exchange(
+    news: News | None, interval: int, group: "dist.ProcessGroup | None"
+) -> tuple[list[News], int]:
+    """The news of every rank that has some, and the longest of the ranks' intervals.
+
+    When none has news, that costs one small all-reduce.
+    """
     everyone: list[Any] = [news]
     if is_distributed() and (size := dist.get_world_size(group)) > 1:
         device = "cpu" if "gloo" in dist.get_backend(group) else "cuda"
-        anyone = torch.tensor([news is not None], dtype=torch.int32, device=device)
-        dist.all_reduce(anyone, group=group)
-        if anyone.item():
+        summary = torch.tensor([news is not None, interval], dtype=torch.int64, device=device)
+        dist.all_reduce(summary, dist.ReduceOp.MAX, group=group)
+        anyone, interval = summary.tolist()
+        if anyone:
             everyone = [None] * size
             dist.all_gather_object(everyone, news, group=group)
-    return [item for item in everyone if item is not None]
+    return [item for item in everyone if item is not None], interval

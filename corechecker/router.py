@@ -1,7 +1,7 @@
 """Sends each intercepted op where it belongs: to a checked step, the injector, or torch.
 
 The state is the process's and not a thread's, because CUDA's backward runs on another thread.
-torch's kernels are replaced only while a checked step or ``inject`` is open.
+torch's kernels are replaced only for checked steps and for ``inject``.
 """
 
 import contextlib
@@ -49,6 +49,10 @@ class Devices(dict[torch.device, Device]):
         require_sms(faults, self[where])
         return self[where]
 
+    def synchronize(self) -> None:
+        for device in list(self.values()):
+            device.synchronize()
+
 
 def require_sms(faults: Sequence[ArmedFault], device: Device) -> None:
     """A fault that can never strike would make a test pass for the wrong reason."""
@@ -68,9 +72,16 @@ class _Router:
     def forget(self) -> None:
         self._lock = threading.Lock()
         self._step: Step | None = None
+        self._held = False
         self._injections: dict[object, tuple[ArmedFault, ...]] = {}
         self._faults: tuple[ArmedFault, ...] = ()
         self._faulty_devices = Devices()
+
+    def hold(self, held: bool) -> None:
+        """Keeps our kernels in place between two checked steps: swapping takes milliseconds."""
+        if held != self._held:
+            self._held = held
+            self._update()
 
     @contextlib.contextmanager
     def checking(self, step: Step) -> Iterator[None]:
@@ -98,7 +109,7 @@ class _Router:
             self._faults = sum(self._injections.values(), ())
             if not self._injections:
                 self._faulty_devices = Devices()  # so that the next injection repeats this one
-            if self._step is not None or self._injections:
+            if self._held or self._step is not None or self._injections:
                 self._overrides.install()
             else:
                 self._overrides.remove()

@@ -106,5 +106,5 @@ class OfflineDevice(KernelDevice):
     def _place(self, blocks: int, items: int, excluded: int) -> Grid:
         return Grid(blocks, items, None, self._next_launch())
 
-    def _synchronize(self) -> None:
+    def synchronize(self) -> None:
         """Nothing runs."""

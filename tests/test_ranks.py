@@ -1,6 +1,7 @@
 """Two real processes reach one verdict."""
 
 import datetime
+import types
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 import corechecker
 from corechecker.faults import Fault, inject
+from corechecker.router import ROUTER
 
 
 def run_rank(rank, store):
@@ -38,6 +40,16 @@ def run_rank(rank, store):
         with inject(Fault(sm=17, bit=30, rank=1)):
             step(checker)
         assert bool(checker.report().findings) == (rank == 1)
+
+    # Checking is free on rank 0 and doubles a step on rank 1, whose interval both must use.
+    clock = [0.0]
+    corechecker.schedule.time = types.SimpleNamespace(perf_counter=lambda: clock[0])
+    with corechecker.protect(model, budget=0.125) as checker:
+        for _ in range(45):
+            with checker.step():
+                torch.eye(2) @ torch.eye(2)
+                clock[0] += 2 if rank == 1 and ROUTER._step else 1
+    assert checker.report().steps_checked == len([0, 4, 14, 24, 34, 44])
     dist.destroy_process_group()
 
 

@@ -76,6 +76,10 @@ class Device(abc.ABC):
     def drain(self) -> Ledger:
         """Waits for all GEMMs, and empties the ledger."""
 
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all work on the device."""
+
     def restrict(self, *, watched: Collection[int], quarantined: Collection[int]) -> None:
         """Replaces the standing of every SM. Called between steps."""
         standings = dict.fromkeys(watched, Standing.WATCHED)

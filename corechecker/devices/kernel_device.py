@@ -36,7 +36,7 @@ class KernelDevice(Device):
                 capacity=capacity,
                 most_barred=most_barred(len(self.sms)),
             )
-        self._synchronize()
+        self.synchronize()
 
     @contextlib.contextmanager
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator[Launches]:
@@ -52,12 +52,12 @@ class KernelDevice(Device):
 
     def drain(self) -> Ledger:
         with self._lock:
-            self._synchronize()
+            self.synchronize()
             totals = self._board.totals.tolist()
             logged = totals[at.LOGGED.value]
             rows = self._board.ballots[:logged].tolist() if logged else []
             self._board.totals[: at.BARRED_SMS.value].zero_()
-            self._synchronize()  # the next GEMM may run on another stream
+            self.synchronize()  # the next GEMM may run on another stream
         return Ledger(
             ballots=tuple(map(_read_ballot, rows)),
             replayed=totals[at.REPLAYED.value],
@@ -69,7 +69,7 @@ class KernelDevice(Device):
         table = [int(standings.get(sm, 0)) for sm in range(len(self._board.standings))]
         self._board.standings.copy_(torch.tensor(table, dtype=torch.int32, device="cpu"))
         self._board.totals[at.BARRED_SMS.value] = barred
-        self._synchronize()
+        self.synchronize()
 
     def _next_launch(self) -> int:
         return next(self._launches) % 2**31
@@ -80,9 +80,6 @@ class KernelDevice(Device):
     @abc.abstractmethod
     def current(self) -> contextlib.AbstractContextManager[object]:
         """The context in which to launch."""
-
-    @abc.abstractmethod
-    def _synchronize(self) -> None: ...
 
 
 class CudaDevice(KernelDevice):
@@ -121,7 +118,7 @@ class CudaDevice(KernelDevice):
     def current(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.device(self.torch_device)
 
-    def _synchronize(self) -> None:
+    def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
 
 
@@ -159,7 +156,7 @@ class InterpretedDevice(KernelDevice):
     def current(self) -> contextlib.AbstractContextManager[object]:
         return np.errstate(all="ignore")  # a GPU overflows without a word
 
-    def _synchronize(self) -> None:
+    def synchronize(self) -> None:
         """The interpreter has finished when a launch returns."""
 
 

@@ -70,6 +70,9 @@ class SimulatedDevice(Device):
             self._replayed = self._unwitnessed = self._overflowed = 0
         return ledger
 
+    def synchronize(self) -> None:
+        """A GEMM has finished when its call returns."""
+
     def _set_standings(self, standings: dict[int, Standing], *, barred: int) -> None:
         self._standings, self._barred = standings, barred
 

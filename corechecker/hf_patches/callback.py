@@ -30,12 +30,17 @@ class CoreCheckerCallback(TrainerCallback):
         self,
         *,
         every: int = 1,
+        budget: float | None = None,
         on_fault: Literal["raise", "continue"] = "raise",
         run_dir: str | os.PathLike[str] | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         self._options = Options(
-            every=every, on_fault=on_fault, run_dir=run_dir, process_group=process_group
+            every=every,
+            budget=budget,
+            on_fault=on_fault,
+            run_dir=run_dir,
+            process_group=process_group,
         )
         self.checker: Checker | None = None
         self._run = contextlib.ExitStack()

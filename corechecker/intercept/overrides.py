@@ -65,26 +65,30 @@ class Overrides:
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
         self._known: dict[str, list[_Override]] = {}
+        self._installed: set[str] = set()
         self._libraries: dict[str, torch.library.Library] = {}
 
     def install(self) -> None:
-        if self._libraries:
-            return
+        """Registers what is not registered yet, such as the ops of a library imported since."""
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 for name in (*READERS, *UNCHECKED):
-                    for override in self._overrides_of(name):
-                        self._register(name.partition("::")[0], override)
+                    if name not in self._installed:
+                        for override in self._overrides_of(name):
+                            self._register(name, override)
         except BaseException:
             self.remove()
             raise
 
     def remove(self) -> None:
+        self._installed.clear()
         while self._libraries:
             torch_private.destroy(self._libraries.popitem()[1])
 
-    def _register(self, namespace: str, override: _Override) -> None:
+    def _register(self, name: str, override: _Override) -> None:
+        self._installed.add(name)
+        namespace = name.partition("::")[0]
         # Looked up each time, to chain to whatever torch or another library has put there since.
         override.previous = torch.library.get_kernel(override.overload, override.key)
         if namespace not in self._libraries:
