@@ -17,8 +17,10 @@ demo: $(VENV)/.core
 
 test: $(VENV)/.dev $(OLDEST_TRITON)/.installed
 	$(PYTEST)
+	$(BIN)/python kernels/compile_report.py
 	$(INTERPRET) $(PYTEST) tests/contract
 	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/test_compile.py -k '(90 and not (fp16 or medium)) or launcher'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ from corechecker.records.gemm import Gemm
 class Step(Protocol):
     """A checked step."""
 
-    def takes(self, where: torch.device) -> bool: ...
+    on_gpu: bool
 
     def check(self, op: str, gemm: Gemm, faults: Sequence[ArmedFault]) -> None: ...
 
@@ -37,17 +37,22 @@ class Devices(dict[torch.device, Device]):
 
     def __init__(self) -> None:
         super().__init__()
+        self._ready: dict[tuple[int, str], Device] = {}
         self._lock = threading.Lock()
 
     def ready_for(self, gemm: Gemm, faults: Sequence[ArmedFault]) -> Device:
-        where = gemm.out.device
-        with self._lock:
-            if where.type == "cuda":
-                selftest.require(where, gemm.precision)
-            if where not in self:
-                self[where] = open_device(where, this_rank())
-        require_sms(faults, self[where])
-        return self[where]
+        key = gemm.out.get_device(), gemm.precision
+        if (device := self._ready.get(key)) is None:
+            where = gemm.out.device
+            with self._lock:
+                if where.type == "cuda":
+                    selftest.require(where, gemm.precision)
+                if where not in self:
+                    self[where] = open_device(where, this_rank())
+                device = self._ready[key] = self[where]
+        if faults:
+            require_sms(faults, device)
+        return device
 
     def synchronize(self) -> None:
         for device in list(self.values()):
@@ -120,7 +125,7 @@ class _Router:
         step, faults = self._step, self._faults
         if step is None and not self._injections:
             return None
-        if reader and not _capturing(args[0].device) and (not step or step.takes(args[0].device)):
+        if reader and _is_ours(args[0], step):
             try:
                 reading = reader(*args, **kwargs)
             except NoProduct:
@@ -139,9 +144,12 @@ class _Router:
         return None
 
 
-def _capturing(where: torch.device) -> bool:
-    """A captured graph would replay one call's scratch for ever, with nobody reading the ledger."""
-    return where.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def _is_ours(operand: torch.Tensor, step: Step | None) -> bool:
+    if operand.is_cuda:
+        # A captured graph would run one call's launches for ever, with nobody reading the ledger.
+        return not torch.cuda.is_current_stream_capturing()
+    # Simulating a stray CPU GEMM of a GPU run would check nothing real, yet count as checking.
+    return step is None or not step.on_gpu
 
 
 ROUTER = _Router()

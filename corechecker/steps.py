@@ -2,12 +2,12 @@
 
 import socket
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from corechecker.devices import Device
@@ -48,13 +48,9 @@ class CheckedStep:
         self.calls: list[_Call] = []
         self.replayed = 0
         self._model, self._devices = model, devices
-        self._on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+        self.on_gpu = any(parameter.is_cuda for parameter in model.parameters())
         self._locator = Locator()
         self._lock = threading.Lock()
-
-    def takes(self, where: torch.device) -> bool:
-        # Simulating a stray CPU GEMM of a GPU run would check nothing real, yet count as checking.
-        return where.type == "cuda" or not self._on_gpu
 
     def check(self, op: str, gemm: Gemm, faults: Sequence[ArmedFault]) -> None:
         device = self._devices.ready_for(gemm, faults)
@@ -81,6 +77,20 @@ class CheckedStep:
                     f"{ledger.unwitnessed} suspect tiles on {device.id} found too few SMs to "
                     "witness them. Other work may be holding the GPU's SMs: run the step again, "
                     "and if this repeats, give the job the whole GPU."
+                )
+            if ledger.miscounted:
+                news.problems.append(
+                    f"{device.id} did not compute each tile once: the count is off by "
+                    f"{ledger.miscounted}. Discard the step, and run `corechecker selftest`."
+                )
+            if ledger.stale and not ledger.ballots:
+                warnings.warn(
+                    f"In step {self.index} on {device.id}, a tensor seems to have changed between "
+                    "two GEMMs without torch's knowledge. A write through .data or a custom kernel "
+                    "does that, and so would faulty hardware. The products were confirmed by "
+                    "replay, and from now on each GEMM reads its operands anew.",
+                    RuntimeWarning,
+                    stacklevel=2,
                 )
             if ledger.ballots:
                 tally = tallies.setdefault(device.id, Tally(len(device.sms)))

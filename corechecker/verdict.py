@@ -52,8 +52,9 @@ def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     if min(ballot.owner_grade, *(vote.grade for vote in ballot.votes)) < Grade.FAIL:
         # Someone met it, so it is sound.
         return unresolved if rulings or winner.grade == Grade.GROSS else []
-    if not ballot.checksum_sms.isdisjoint({*losers, *(ruling.loser for ruling in rulings)}):
-        return rulings  # void: a losing SM had a hand in it
+    distrusted = {*losers, *(ruling.loser for ruling in rulings)}
+    if ballot.checksum_reused or not distrusted.isdisjoint(ballot.checksum_sms):
+        return rulings  # void: it may be stale, or a losing SM had a hand in it
     if rulings:
         return unresolved
     return [Ruling(ballot, "unexplained")] if winner.grade == Grade.GROSS else []

@@ -1,10 +1,13 @@
 """Compiles the kernels for a GPU that is not there, through the launches that a real one gets."""
 
+import collections
 import contextlib
+import functools
+import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +15,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from corechecker.devices.kernel_device import KernelDevice
-from corechecker.kernels.launch import Grid
+from corechecker.devices.base import LEDGER_CAPACITY
+from corechecker.devices.kernel_device import AS_IT_IS, KernelDevice
+from corechecker.kernels.runners import CompiledRunner
 from corechecker.records.gemm import Precision
-from corechecker.records.tiling import Tiling, tilings_within
+from corechecker.records.tiling import Tiling, tilings_for
 
-SHARED_MEMORY = {80: 166912, 86: 101376, 90: 232448, 100: 232448}
+SHARED_MEMORY = collections.defaultdict(
+    lambda: 101376, {80: 166912, 90: 232448, 100: 232448, 103: 232448}
+)
 """The most that one block may use, in bytes, by compute capability."""
+
+_DRIVERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Binary:
     shared_memory: int
     cubin: bytes
 
+    @functools.cached_property
     def sass(self) -> str:
         return self._dump("-sass")
 
@@ -43,18 +52,35 @@ class Binary:
             file.write(self.cubin)
             file.flush()
             command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
-            return subprocess.check_output(command, text=True)
+            return subprocess.run(command, capture_output=True, check=True, text=True).stdout
 
 
-class _Driver:
+def flaws(product: Binary, tiling: Tiling) -> list[str]:
+    """What is wrong with a 16-bit product kernel for sm_90."""
+    sass = product.sass
+    stage = 2 * (tiling.rows + tiling.columns) * tiling.depth
+    loads_ahead = re.search("UTMALDG|LDGSTS", sass) and product.shared_memory >= 2 * stage
+    dots_overlap = re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x[1-9]", sass)
+    found = {
+        "spills": product.registers_and_stack()[1] > 0,
+        "lacks HGMMA": "HGMMA" not in sass,
+        "not pipelined": not (loads_ahead and dots_overlap),
+        "exceeds shared memory": product.shared_memory * tiling.resident > SHARED_MEMORY[90],
+    }
+    return [flaw for flaw, present in found.items() if present]
+
+
+class OfflineDriver:
     """The part of Triton's driver that a launch uses. It records the launch instead."""
 
-    def __init__(self, capability: int, launched: list[Binary]) -> None:
-        self._capability, self._launched = capability, launched
-        self.utils = self
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+        self.launched: list[Binary] = []
+        self._name = f"offline-{next(_DRIVERS)}"  # Triton keeps its loaded kernels by device
+        self.utils: Any = self
 
-    def get_current_device(self) -> str:
-        return f"offline-{id(self._launched)}-{self._capability}"
+    def get_current_device(self) -> object:
+        return self._name
 
     def get_current_stream(self, device: object) -> int:
         return 0
@@ -72,7 +98,7 @@ class _Driver:
         """Nothing was loaded."""
 
     def launcher_cls(self, source: object, metadata: object) -> Any:
-        launched = self._launched
+        launched = self.launched
         return lambda x, y, z, stream, binary, *arguments: launched.append(binary)
 
 
@@ -83,18 +109,25 @@ class OfflineDevice(KernelDevice):
     torch_device = torch.device("cpu")
     sms = tuple(range(132))
 
-    def __init__(self, capability: int) -> None:
+    def __init__(self, capability: int, driver: OfflineDriver | None = None) -> None:
         self.id = self.name = f"sm_{capability}"
-        self.launched: list[Binary] = []
         self._capability = capability
-        self._driver = _Driver(capability, self.launched)
-        super().__init__(len(self.sms))
+        self._driver = driver or OfflineDriver(capability)
+        self.launched = self._driver.launched
+        with self.current():
+            runner = CompiledRunner(0)
+        super().__init__(runner, len(self.sms), capability >= 90, LEDGER_CAPACITY)
 
-    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
-        return tilings_within(precision, SHARED_MEMORY[self._capability])
+    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
+        return tilings_for(self._capability, precision)
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        if triton.runtime.driver._active is self._driver:
+            return AS_IT_IS
+        return self._activated()
 
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def _activated(self) -> Iterator[None]:
         drivers = triton.runtime.driver
         before = drivers._active
         drivers.set_active(self._driver)
@@ -102,9 +135,6 @@ class OfflineDevice(KernelDevice):
             yield
         finally:
             drivers.set_active(before)
-
-    def _place(self, blocks: int, items: int, excluded: int) -> Grid:
-        return Grid(blocks, items, None, self._next_launch())
 
     def synchronize(self) -> None:
         """Nothing runs."""

@@ -372,7 +372,9 @@ def test_a_gpu_that_fails_the_selftest_is_never_used(monkeypatch, sabotage, comp
     gpu, cpu = torch.device("cuda", 7), torch.device("cpu")
     run = selftest.run
     monkeypatch.setattr(selftest, "run", lambda where, precision: run(cpu, precision))
-    gemm = types.SimpleNamespace(out=types.SimpleNamespace(device=gpu), precision="fp32")
+    gemm = types.SimpleNamespace(
+        out=types.SimpleNamespace(device=gpu, get_device=lambda: 7), precision="fp32"
+    )
     selftest._failures.cache_clear()
     with monkeypatch.context() as broken:
         broken.setattr(*sabotage)

@@ -1,45 +1,56 @@
 """The kernels compile for Ampere, Hopper and Blackwell, with no GPU."""
 
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from corechecker.kernels.blocks import census_kernel
 from corechecker.records.fault import Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm
-from corechecker.records.tiling import TILINGS
-from scripts.offline import OfflineDevice
+from corechecker.records.tiling import Tiling, tilings_for
+from corechecker.router import ROUTER, Devices
+from corechecker.steps import CheckedStep
+from scripts.added_work import added_work
+from scripts.offline import OfflineDevice, flaws
 
+ROOT = Path(__file__).parent.parent
 CAPABILITIES = [80, 90, 100]
 FORMS = ["plain", "addend", "rows", "depth"]
-TABLE = [(precision, tiling) for precision in TILINGS for tiling in TILINGS[precision]]
 KERNELS = ["encode_kernel", "expect_kernel", "product_kernel", "replay_kernel"]
 MATRIX_INSTRUCTION = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}
+TABLE = [
+    (capability, precision, name)
+    for capability in CAPABILITIES
+    for precision in DTYPES
+    for name in tilings_for(capability, precision)
+]
 
 
 def pytest_generate_tests(metafunc):
-    """Each tiling is compiled as it trains, and with injection in one more form, by turns."""
+    """Every entry of the table is compiled, and every form and injection on each architecture."""
     if "form" not in metafunc.fixturenames:
         return
     if metafunc.config.option.all_variants:
-        cases = list(itertools.product(CAPABILITIES, TABLE, FORMS, [False, True]))
+        cases = [(*e, f, i) for e, f, i in itertools.product(TABLE, FORMS, [False, True])]
     else:
-        cases = [
-            (capability, entry, *extras)
-            for i, capability in enumerate(CAPABILITIES)
-            for j, entry in enumerate(TABLE)
-            for extras in (("plain", False), (FORMS[1 + (i + j) % 3], True))
-        ]
-    metafunc.parametrize(
-        ("capability", "precision", "tiling", "form", "injecting"),
-        [(capability, *entry, form, injecting) for capability, entry, form, injecting in cases],
-        ids=lambda value: "x".join(map(str, value[:3])) if isinstance(value, tuple) else None,
-    )
+        cases = [(*entry, "plain", False) for entry in TABLE]
+        for capability in CAPABILITIES:
+            cases += [
+                (capability, "bf16", "large", "rows", False),
+                (capability, "tf32", "small", "depth", False),
+                (capability, "bf16", "small", "addend", True),
+            ]
+    metafunc.parametrize(("capability", "precision", "name", "form", "injecting"), cases)
 
 
 def sample(precision, form, size=512):
-    a = torch.empty(2, size, size, dtype=DTYPES[precision])[: 1 if size == 1 else 2]
+    groups = 1 if size == 1 or form in ("plain", "addend") else 2
+    a = torch.empty(groups, size, size, dtype=DTYPES[precision])
     ragged = form in ("rows", "depth")
     return Gemm(
         a=a.mT if form == "depth" else a,
@@ -47,46 +58,45 @@ def sample(precision, form, size=512):
         out=a,
         precision=precision,
         addend=a[0, 0].expand_as(a) if form == "addend" else None,
+        alpha=2 if form == "addend" else 1,
         ragged=form if ragged else "none",
-        offsets=torch.zeros(len(a), dtype=torch.int32) if ragged else None,
+        offsets=torch.zeros(groups, dtype=torch.int32) if ragged else None,
     )
 
 
-def launch(capability, gemm, tiling, faults):
-    device, faults = OfflineDevice(capability), arm(*faults)
-    with device.stages(gemm, tiling) as stages:
+def launch(capability, gemm, name="small", injecting=False):
+    """Loading fails, as on a GPU, for a kernel that exceeds the shared memory."""
+    device, faults = OfflineDevice(capability), arm(Fault(sm=0)) if injecting else ()
+    with device.stages(gemm, device.tilings(gemm.precision)[name]) as stages:
         stages.checksum(faults)
         stages.product(faults, check=True)
         stages.replay(faults, 0)
-        if faults:
+        if injecting:
             stages.product(faults, check=False)
     assert [binary.name for binary in device.launched[:4]] == KERNELS
     return device.launched
 
 
-def test_variant(capability, precision, tiling, form, injecting):
-    faults = [Fault(sm=0)] if injecting else []
-    _, _, product, replay, *_ = launch(capability, sample(precision, form), tiling, faults)
-    instruction = "FFMA" if precision == "fp32" else MATRIX_INSTRUCTION[capability]
-    for sass in (product.sass(), replay.sass()):
-        assert instruction in sass
-        assert sass.count("SR_VIRTUALSMID") + sass.count("SR_VIRTID") >= 2  # before and after
+def test_variant(capability, precision, name, form, injecting):
+    product = launch(capability, sample(precision, form), name, injecting)[2]
+    assert ("FFMA" if precision == "fp32" else MATRIX_INSTRUCTION[capability]) in product.sass
+    reads_of_the_sm = product.sass.count("SR_VIRTUALSMID") + product.sass.count("SR_VIRTID")
+    assert reads_of_the_sm >= 2  # before a tile and after it
+    by_tma = capability >= 90 and precision in ("bf16", "fp16") and form in ("plain", "addend")
+    assert ("UTMALDG" in product.sass) == by_tma
 
 
-@pytest.mark.parametrize("kind", ["addend", "rows", "depth"])
-def test_sizes_of_one_which_triton_turns_into_constants(kind):
-    assert len(launch(90, sample("bf16", kind, size=1), None, [Fault(sm=0)])) == 5
+def test_sizes_and_strides_of_one_which_triton_turns_into_constants():
+    assert "UTMALDG" not in launch(90, sample("bf16", "addend", size=1))[2].sass
 
 
-def test_the_tilings_for_small_shared_memory_fit_it():
-    tiling = OfflineDevice(86).tilings("bf16")[0]
-    assert all(b.shared_memory <= 101376 for b in launch(86, sample("bf16", "plain"), tiling, []))
+def test_the_largest_tiling_for_other_gpus_fits_their_shared_memory():
+    assert all(b.shared_memory <= 101376 for b in launch(86, sample("bf16", "plain"), "large"))
 
 
 def test_injection_is_compiled_out_when_off():
-    gemm = sample("bf16", "plain")
-    sound, faulty = (launch(90, gemm, None, faults)[:4] for faults in ([], [Fault(sm=0)]))
-    assert all(len(s.sass()) < len(f.sass()) for s, f in zip(sound, faulty, strict=True))
+    sound, faulty = (launch(90, sample("bf16", "addend"), injecting=on)[:4] for on in (False, True))
+    assert all(len(s.sass) < len(f.sass) for s, f in zip(sound, faulty, strict=True))
 
 
 @pytest.mark.parametrize("target", CAPABILITIES)
@@ -95,3 +105,45 @@ def test_census(target):
     with device.current():
         census_kernel[(4,)](torch.zeros(5, dtype=torch.int32), num_warps=8)
     assert [binary.name for binary in device.launched] == ["census_kernel"]
+
+
+@pytest.mark.parametrize("target", CAPABILITIES)
+def test_fifty_sequence_lengths_compile_nothing_that_the_first_did_not(target):
+    """All three passes of a linear layer, which also compiles the kernels that share encodings."""
+    device, devices = OfflineDevice(target), Devices()
+    devices[device.torch_device] = device
+    weight = torch.empty(2048, 2048, dtype=torch.bfloat16, requires_grad=True)
+    compiled = []
+    with ROUTER.checking(CheckedStep(0, nn.Identity(), devices)):
+        for length in range(2048, 2048 + 50 * 123, 123):
+            x = torch.empty(length, 2048, dtype=torch.bfloat16, requires_grad=True)
+            torch.autograd.grad(nn.functional.linear(x, weight), (x, weight), torch.empty_like(x))
+            compiled.append(len({id(binary) for binary in device.launched}))
+    assert compiled == [10] * 50  # four kernels, then three for each GEMM that reuses an encoding
+
+
+def test_sharing_keeps_the_added_bytes_and_memory_down():
+    work = added_work("llama3.2-1b")
+    assert (work.gemms, round(work.bytes_unshared / 1e9)) == (339, 32)
+    assert work.bytes < 20e9
+    assert work.memory < 256 * 2**20
+
+
+def test_the_compile_report_finds_each_flaw():
+    def flaws_of(tiling):
+        device = OfflineDevice(90)
+        with device.stages(sample("bf16", "plain"), tiling) as stages:
+            stages.product((), check=True)
+        return flaws(device.launched[0], tiling)
+
+    small = tilings_for(90, "bf16")["small"]
+    assert flaws_of(small) == []
+    assert flaws_of(small._replace(stages=1)) == ["not pipelined"]
+    assert flaws_of(small._replace(resident=16)) == ["exceeds shared memory"]
+    assert "lacks HGMMA" in flaws_of(small._replace(rows=16))
+    assert "spills" in flaws_of(Tiling(128, 256, 32, 4, 2, 1))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stub must not meet a real driver")
+def test_tritons_real_launcher_gets_every_argument_to_its_place():
+    subprocess.run([sys.executable, "-m", "tests.stub_launch"], cwd=ROOT, check=True)

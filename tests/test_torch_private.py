@@ -38,6 +38,13 @@ def test_backward_is_recognised_and_its_node_matches_the_forward():
     assert (torch_private.in_backward(), torch_private.running_node()) == (False, None)
 
 
+def test_the_version_counts_changes_through_views():
+    x = torch.zeros(2, 2)
+    before = torch_private.version(x.T)
+    x[0].add_(1)
+    assert torch_private.version(x.T) > before
+
+
 def test_destroy_removes_a_kernel_at_once():
     library = torch.library.Library("aten", "IMPL")
     library.impl("i0", lambda x: x, "CPU")

@@ -92,7 +92,7 @@ def _compute(
 
 
 def _products_match(device: Device, precision: Precision) -> None:
-    for tiling in device.tilings(precision):
+    for tiling in device.tilings(precision).values():
         gemm = _sample(device, precision, tiling)
         assert gemm.addend is not None
         _compute(device, gemm, tiling)
@@ -108,7 +108,7 @@ def _products_match(device: Device, precision: Precision) -> None:
 
 
 def _replays_agree(device: Device, precision: Precision) -> None:
-    for tiling in device.tilings(precision):
+    for tiling in device.tilings(precision).values():
         tiles = _compute(device, _sample(device, precision, tiling), tiling, replay_all=True)
         ledger = device.drain()
         if ledger.ballots:
@@ -123,7 +123,7 @@ def _replays_agree(device: Device, precision: Precision) -> None:
 
 
 def _fault_is_repaired(device: Device, precision: Precision) -> None:
-    tiling = device.tilings(precision)[0]
+    tiling = max(device.tilings(precision).values())
     gemm = _sample(device, precision, tiling)
     _compute(device, gemm, tiling)
     healthy = gemm.out.clone()

@@ -52,7 +52,7 @@ def misrounded(stored: torch.Tensor, exact: torch.Tensor, width: int) -> torch.T
     """For each row of each tile, whether a stored value is not its finite fp32 value, rounded."""
     wrong = (stored != exact.to(stored.dtype)) & exact.isfinite()
     padded = torch.nn.functional.pad(wrong, (0, -wrong.shape[2] % width))
-    return padded.unflatten(2, (-1, width)).any(3)
+    return padded.reshape(*padded.shape[:2], -1, width).any(3)
 
 
 def fingerprint(tile: torch.Tensor) -> int:

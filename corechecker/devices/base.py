@@ -3,7 +3,7 @@
 import abc
 import random
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -26,7 +26,9 @@ class Stages(Protocol):
     ``faults`` act on the arithmetic alone: no check reads them.
     """
 
-    tiles: int
+    @property
+    def tiles(self) -> int:
+        """How many there are, once the checksum has been taken."""
 
     def checksum(self, faults: Sequence[ArmedFault]) -> None: ...
 
@@ -53,8 +55,8 @@ class Device(abc.ABC):
         self._lock = threading.RLock()
 
     @abc.abstractmethod
-    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
-        """The tilings that the device chooses from."""
+    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
+        """The device's tilings by class of shape. There is always a "small" one."""
 
     @abc.abstractmethod
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> AbstractContextManager[Stages]:

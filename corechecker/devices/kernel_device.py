@@ -2,9 +2,9 @@
 
 import abc
 import contextlib
-import itertools
 import random
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -13,42 +13,49 @@ from corechecker.devices.base import LEDGER_CAPACITY, Device
 from corechecker.errors import CheckError
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import census_kernel
-from corechecker.kernels.launch import Grid, Launches, set_words
+from corechecker.kernels.launch import Launcher, Launches
 from corechecker.kernels.numerics import INTERPRETED
+from corechecker.kernels.plan import Grid, Hardware, set_words
+from corechecker.kernels.runners import CompiledRunner, InterpretedRunner, Runner
 from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.ledger import SEATS, Ballot, Ledger, Standing, Vote, most_barred
 from corechecker.records.limit import Grade, checksum_weights
-from corechecker.records.tiling import Tiling, cdiv, choose_tiling, tilings_within
+from corechecker.records.tiling import Tiling, cdiv, tilings_for
+
+AS_IT_IS = contextlib.nullcontext()
 
 
 class KernelDevice(Device):
-    def __init__(self, sm_ids: int, capacity: int = LEDGER_CAPACITY) -> None:
+    def __init__(self, runner: Runner, sm_ids: int, has_tma: bool, capacity: int) -> None:
         """``sm_ids`` is the bound on SM ids, which may have gaps."""
         super().__init__()
-        self._launches = itertools.count()
-        here, columns = self.torch_device, at.RECORD.value + set_words(sm_ids)
+        here, words = self.torch_device, set_words(sm_ids)
         with torch.inference_mode(False):  # the host updates these outside inference mode too
             self._board = at.Board(
                 weights=checksum_weights().to(here),
                 standings=torch.zeros(sm_ids, dtype=torch.int32, device=here),
                 totals=torch.zeros(at.TOTALS, dtype=torch.int64, device=here),
-                ballots=torch.empty(capacity, columns, dtype=torch.int64, device=here),
+                ballots=torch.empty(
+                    capacity, at.RECORD.value + words, dtype=torch.int64, device=here
+                ),
                 capacity=capacity,
                 most_barred=most_barred(len(self.sms)),
             )
+        # Through a proxy, so that the device's memory goes with its last reference.
+        device = weakref.proxy(self)
+        self.launcher = Launcher(
+            runner=runner,
+            hardware=Hardware(len(self.sms), words, has_tma),
+            board=self._board,
+            tilings=lambda precision: device.tilings(precision),
+            place=(lambda *grid: device.place(*grid)) if INTERPRETED.value else None,
+        )
         self.synchronize()
 
     @contextlib.contextmanager
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator[Launches]:
-        tiling = tiling or choose_tiling(gemm, self.tilings(gemm.precision), len(self.sms))
         with self._lock, self.current():
-            yield Launches(
-                gemm,
-                tiling,
-                board=self._board,
-                sms=len(self.sms),
-                place=self._place,
-            )
+            yield Launches(self.launcher, gemm, tiling)
 
     def drain(self) -> Ledger:
         with self._lock:
@@ -58,11 +65,17 @@ class KernelDevice(Device):
             rows = self._board.ballots[:logged].tolist() if logged else []
             self._board.totals[: at.BARRED_SMS.value].zero_()
             self.synchronize()  # the next GEMM may run on another stream
+            queued, self.launcher.tiles_queued = self.launcher.tiles_queued, 0
+            self.launcher.encodings.clear()
+            # With no dispute to explain it, the program changes tensors behind torch's back.
+            self.launcher.encodings.enabled &= not totals[at.STALE.value] or bool(rows)
         return Ledger(
             ballots=tuple(map(_read_ballot, rows)),
             replayed=totals[at.REPLAYED.value],
             unwitnessed=totals[at.UNWITNESSED.value],
             overflowed=logged - len(rows),
+            miscounted=queued - totals[at.COMPUTED.value],
+            stale=totals[at.STALE.value],
         )
 
     def _set_standings(self, standings: dict[int, Standing], *, barred: int) -> None:
@@ -70,12 +83,6 @@ class KernelDevice(Device):
         self._board.standings.copy_(torch.tensor(table, dtype=torch.int32, device="cpu"))
         self._board.totals[at.BARRED_SMS.value] = barred
         self.synchronize()
-
-    def _next_launch(self) -> int:
-        return next(self._launches) % 2**31
-
-    @abc.abstractmethod
-    def _place(self, blocks: int, items: int, excluded: int) -> Grid: ...
 
     @abc.abstractmethod
     def current(self) -> contextlib.AbstractContextManager[object]:
@@ -98,7 +105,7 @@ class CudaDevice(KernelDevice):
             )
         self.id, self.name = f"GPU-{gpu.uuid}", gpu.name
         self.torch_device = torch.device("cuda", index)
-        self._shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self.capability = 10 * gpu.major + gpu.minor
         blocks = 32 * gpu.multi_processor_count
         with self.current():
             found = torch.zeros(1 + blocks, dtype=torch.int32, device=self.torch_device)
@@ -107,15 +114,14 @@ class CudaDevice(KernelDevice):
         # Other work may have kept the census off some SMs. Without gaps, all ids are known.
         gapless = sm_ids == gpu.multi_processor_count
         self.sms = tuple(range(sm_ids) if gapless else sorted(set(seen)))
-        super().__init__(sm_ids, capacity)
+        super().__init__(CompiledRunner(index), sm_ids, gpu.major >= 9, capacity)
 
-    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
-        return tilings_within(precision, self._shared_memory)
-
-    def _place(self, blocks: int, items: int, excluded: int) -> Grid:
-        return Grid(blocks, items, None, self._next_launch())
+    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
+        return tilings_for(self.capability, precision)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
+        if torch.cuda.current_device() == self.torch_device.index:
+            return AS_IT_IS
         return torch.cuda.device(self.torch_device)
 
     def synchronize(self) -> None:
@@ -138,20 +144,20 @@ class InterpretedDevice(KernelDevice):
             )
         self.id = f"interpreted-{rank}"
         self._shuffle = random.Random(0)
-        super().__init__(len(self.sms), capacity)
+        super().__init__(InterpretedRunner(), len(self.sms), True, capacity)
 
-    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
-        return (Tiling(32, 64, 64, 8, 1),)
+    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
+        return {"small": Tiling(32, 64, 64, 8, 1, 1)}
 
-    def _place(self, blocks: int, items: int, excluded: int) -> Grid:
-        sms = self._shuffle.sample(self.sms, min(blocks, len(self.sms)))
-        return self._grid(sms, sms, items, excluded)
+    def place(self, grid: Grid, excluded: int) -> Grid:
+        sms = self._shuffle.sample(self.sms, min(grid.blocks, len(self.sms)))
+        return self._place_on(sms, sms, grid.items, excluded)
 
-    def _grid(self, first: list[int], later: list[int], items: int, excluded: int) -> Grid:
+    def _place_on(self, first: list[int], later: list[int], items: int, excluded: int) -> Grid:
         # Blocks run one after another here, so the first would empty the queue without a share.
         working = sum(not self._board.standings[sm] & excluded for sm in first)
         placement = torch.tensor([first, later], dtype=torch.int32, device="cpu")
-        return Grid(len(first), cdiv(items, max(working, 1)), placement, self._next_launch())
+        return Grid(len(first), items, cdiv(items, max(working, 1)), placement)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         return np.errstate(all="ignore")  # a GPU overflows without a word
@@ -164,11 +170,13 @@ def _read_ballot(row: list[int]) -> Ballot:
     def sm_or_none(sm: int) -> int | None:
         return None if sm == at.NOBODY.value else sm
 
-    state = row[at.STATE.value]
+    state, top, left = row[at.STATE.value], row[at.ROW.value], row[at.COLUMN.value]
+    if state & at.TRANSPOSED.value:
+        top, left = left, top
     seats = [row[at.FIRST_SEAT.value + i * at.SEAT.value :] for i in range(SEATS) if state >> i & 1]
     return Ballot(
         call=row[at.CALL.value],
-        tile=(row[at.GROUP.value], row[at.ROW.value], row[at.COLUMN.value]),
+        tile=(row[at.GROUP.value], top, left),
         owner=sm_or_none(row[at.OWNER.value]),
         owner_result=row[at.OWNER_RESULT.value],
         owner_grade=Grade(row[at.OWNER_GRADE.value]),
@@ -182,6 +190,7 @@ def _read_ballot(row: list[int]) -> Ballot:
             for seat in seats
         ),
         rewritten=bool(state & at.REWRITTEN.value),
+        checksum_reused=bool(state & at.REUSED.value),
         checksum_sms=frozenset(
             32 * i + bit
             for i, word in enumerate(row[at.RECORD.value :])

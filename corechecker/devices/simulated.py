@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +27,7 @@ from corechecker.records.ledger import (
     most_barred,
 )
 from corechecker.records.limit import Grade
-from corechecker.records.tiling import TILINGS, Tiling, cdiv, choose_tiling
+from corechecker.records.tiling import Tiling, cdiv, choose_tiling, tilings_for
 
 FEWEST_ROWS = 8
 
@@ -50,13 +50,13 @@ class SimulatedDevice(Device):
         self._ballots: list[Ballot] = []
         self._replayed = self._unwitnessed = self._overflowed = 0
 
-    def tilings(self, precision: Precision) -> tuple[Tiling, ...]:
-        return TILINGS[precision]
+    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
+        return tilings_for(90, precision)
 
     @contextlib.contextmanager
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator["_Stages"]:
         with self._lock, arithmetic.true_fp32():
-            yield _Stages(self, gemm, tiling or self._choose_tiling(gemm))
+            yield _Stages(self, gemm.grouped(), tiling or self._choose_tiling(gemm))
 
     def drain(self) -> Ledger:
         with self._lock:
@@ -81,7 +81,7 @@ class SimulatedDevice(Device):
 
         Rows are checked one by one, so this leaves the sensitivity as it is.
         """
-        tiling = choose_tiling(gemm, self.tilings(gemm.precision), len(self.sms))
+        tiling = choose_tiling(self.tilings(gemm.precision), gemm.shape, gemm.ragged, len(self.sms))
         groups, m, n, _ = gemm.shape
         rows, width = tiling.rows, cdiv(n, tiling.columns)
         while rows > FEWEST_ROWS and groups * cdiv(m, rows) * width < len(self.sms):

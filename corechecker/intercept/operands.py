@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corechecker.intercept import torch_private
 from corechecker.records.gemm import Gemm, Precision, Ragged
 from corechecker.records.tiling import cdiv
 
@@ -63,6 +64,8 @@ def _read_product(
         fits = all(s in (1, t) for s, t in zip(addend.shape[::-1], shape[::-1], strict=False))
         if not (fits and addend.dim() <= dims and _is_like(addend, a, a.dtype, dtype)):
             return None
+    # Compiled code, which alone uses out= throughout, reuses buffers without counting versions.
+    history = _history(a, b) if out is None and dims == 2 else None
     if out is None:
         out = a.new_empty(shape, dtype=dtype)
     elif _is_like(out, a, dtype) and _can_hold(out, shape):
@@ -73,17 +76,23 @@ def _read_product(
             addend = _apart(addend, out)
     else:
         return None
-    result = out
-    if dims == 2:
-        a, b, out = a[None], b[None], out[None]
     # With beta == 0 torch never reads the addend, so a NaN in it must not spread.
     addend = None if addend is None or beta == 0 else addend.expand(out.shape)
-    gemm = Gemm(a=a, b=b, out=out, precision=precision, addend=addend, alpha=alpha, beta=beta)
-    return gemm, result
+    gemm = Gemm(
+        a=a,
+        b=b,
+        out=out,
+        precision=precision,
+        addend=addend,
+        alpha=alpha,
+        beta=beta,
+        history=history,
+    )
+    return gemm, out
 
 
 def _is_like(x: Tensor, a: Tensor, *dtypes: torch.dtype) -> bool:
-    return x.dtype in dtypes and x.device == a.device and x.layout == torch.strided
+    return x.dtype in dtypes and x.get_device() == a.get_device()
 
 
 def _can_hold(out: Tensor, shape: tuple[int, ...]) -> bool:
@@ -102,6 +111,27 @@ def _apart(x: Tensor, out: Tensor) -> Tensor:
 def _extent(x: Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def _read_mm(a: Tensor, b: Tensor, *rest: Any, **options: Any) -> Reading | None:
+    if rest or options:
+        return _read_product(2, None, a, b, *rest, **options)
+    # Nearly every call of a training step is this one, so it asks as few questions as it can.
+    a_shape, b_shape, precision = a.shape, b.shape, precision_of(a)
+    if precision is None or len(a_shape) != 2 or len(b_shape) != 2 or not _is_like(b, a, a.dtype):
+        return None
+    (m, k), (depth, n) = a_shape, b_shape
+    if k != depth or not (m and n and k):
+        return _read_product(2, None, a, b)
+    out = a.new_empty((m, n))
+    return Gemm(a=a, b=b, out=out, precision=precision, history=_history(a, b)), out
+
+
+def _history(a: Tensor, b: Tensor) -> tuple[int, int, bool] | None:
+    if a.element_size() != 2 or a.is_inference() or b.is_inference():
+        return None
+    # b's gradient is a product with a, in the forward and in the backward pass alike.
+    return torch_private.version(a), torch_private.version(b), b.requires_grad
 
 
 def _plain(dims: int) -> Reader:
@@ -160,7 +190,7 @@ def _read_grouped(
 
 
 READERS: dict[str, Reader] = {
-    "aten::mm": _plain(2),
+    "aten::mm": _read_mm,
     "aten::bmm": _plain(3),
     "aten::addmm": _adding(2),
     "aten::baddbmm": _adding(3),

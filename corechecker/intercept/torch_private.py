@@ -26,6 +26,11 @@ def running_node() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Counts the changes that torch has seen to a tensor and its views."""
+    return tensor._version
+
+
 def destroy(library: torch.library.Library) -> None:
     """Removes a library's kernels now, and not when it is collected."""
     library._destroy()

@@ -9,6 +9,7 @@ from corechecker.kernels.injection import ACCUMULATOR, corrupt
 from corechecker.kernels.layout import BARRED, ENCODE_QUEUE, EXPECT_QUEUE, Board, Problem, Scratch
 from corechecker.kernels.numerics import dot, load_operand, narrow, to_tf32, widen
 from corechecker.records import limit
+from corechecker.records.tiling import cdiv
 
 CHUNK = tl.constexpr(64)
 """Rows of a panel that one item of the encoding covers."""
@@ -16,6 +17,10 @@ CHUNK = tl.constexpr(64)
 PANELS = tl.constexpr(16)
 """Panels that one item of the expected sums covers."""
 
+GRAIN = tl.constexpr(128)
+"""Columns that one weighted sum of a published encoding covers."""
+
+WIDEST_TILE = tl.constexpr(limit.WIDEST_TILE)
 ENCODING_ERROR = tl.constexpr(limit.ENCODING_ERROR)
 LIMIT_FACTOR = tl.constexpr(limit.LIMIT_FACTOR)
 LIMIT_FLOOR = tl.constexpr(limit.LIMIT_FLOOR)
@@ -37,37 +42,52 @@ def panel_of(p: Problem, group: tl.tensor, across: tl.tensor, V: tl.constexpr) -
 
 
 @triton.jit
+def weights_from(board: Board, column: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """A column's weight does not depend on the tiling, so that GEMMs can share an encoding."""
+    return tl.load(board.weights + tl.cast(column, tl.int32) % WIDEST_TILE + tl.arange(0, COUNT))
+
+
+@triton.jit
 def encoded_at(
     p: Problem, s: Scratch, group: tl.tensor, across: tl.tensor, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where the high and the low part of a panel's ``B·w`` start."""
+) -> tl.tensor:
+    """Where a panel's ``B·w`` starts."""
     if V.ragged == "depth":
         group = group * 0  # these groups divide one B between them
-    length = (p.k + CHUNK - 1) // CHUNK * CHUNK
-    high = s.encoded + panel_of(p, group, across, V) * 2 * length
-    return high, high + length
+    return s.encoded + panel_of(p, group, across, V) * ((p.k + CHUNK - 1) // CHUNK * CHUNK)
 
 
-@triton.jit(do_not_specialize=["items", "share", "launch"])
+def published_pitch(rows: int) -> int:
+    """The floats that ``published_at`` gives to each GRAIN columns of a matrix."""
+    return cdiv(rows, 256) * 272
+
+
+@triton.jit
+def published_at(
+    encoding: tl.tensor, grain: tl.tensor, rows: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """For GRAIN columns of a matrix: each row's weighted sum, then each strip's sum of squares."""
+    blocks = (rows + 255) // 256
+    sums = encoding + grain.to(tl.int64) * blocks * 272
+    return sums, sums + blocks * 256
+
+
+@triton.jit(do_not_specialize=["launch", "items", "share"])
 def encode_kernel(
     p: Problem,
     s: Scratch,
     board: Board,
+    V: tl.constexpr,
     placement: tl.tensor,
     faults: tl.tensor,
+    launch: tl.tensor,
     items: tl.tensor,
     share: tl.tensor,
-    launch: tl.tensor,
-    V: tl.constexpr,
 ) -> None:
-    """``encoded = B·w`` and ``‖B‖²`` for every panel. An item is CHUNK rows of one panel.
-
-    ``B·w`` is kept as a high and a low part, because one would be far coarser than the accumulator.
-    """
+    """``encoded = B·w`` and ``‖B‖²`` for every panel. An item is CHUNK rows of one panel."""
     sm = current_sm(placement, 0)
     queue = s.counters + ENCODE_QUEUE
     share = allowance(queue, share, standing_of(board, sm) & BARRED != 0)
-    weights = tl.load(board.weights + tl.arange(0, V.columns))
     width = tiles_across(p, V)
     item = take(queue, share, items)
     while item < items:
@@ -78,17 +98,11 @@ def encode_kernel(
             columns = across * V.columns + tl.arange(0, V.columns)
             inside = (ks < end)[:, None] & (columns < p.n)[None, :]
             b = widen(load_operand(addresses(p.b, group, ks, columns), inside, V.precision))
-            sums = tl.sum(b * weights[None, :], 1)[:, None]
-            sums = corrupt(sums, end - first, 1, faults, sm, launch, item, ACCUMULATOR)
-            if V.precision == "bf16":
-                high = narrow(sums, tl.bfloat16)
-                low = narrow(sums - widen(high), tl.bfloat16)
-            else:
-                high = to_tf32(sums)
-                low = sums - high
-            highs, lows = encoded_at(p, s, group, across, V)
-            tl.store(highs + ks[:, None], high, mask=(ks < end)[:, None])
-            tl.store(lows + ks[:, None], low, mask=(ks < end)[:, None])
+            sums = tl.sum(b * weights_from(board, across * V.columns, V.columns)[None, :], 1)
+            sums = corrupt(sums[:, None], end - first, 1, faults, sm, launch, item, ACCUMULATOR)
+            tl.store(
+                encoded_at(p, s, group, across, V) + ks[:, None], sums, mask=(ks < end)[:, None]
+            )
             panel = panel_of(p, group, across, V)
             tl.atomic_add(s.panel_squares + panel, tl.sum(tl.sum(b * b, 1), 0), sem="relaxed")
             sign(s.panel_sms + panel * V.words, sm)
@@ -96,24 +110,74 @@ def encode_kernel(
         item = take(queue, share, items)
 
 
-@triton.jit(do_not_specialize=["items", "share", "launch", "splits"])
+@triton.jit
+def load_encoded(
+    p: Problem,
+    s: Scratch,
+    reused: tl.tensor,
+    t: Tile,
+    ks: tl.tensor,
+    wanted: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """``B·w`` at the ``wanted`` of ``ks``, for PANELS panels from the tile's."""
+    panels = (t.across + tl.arange(0, PANELS))[None, :]
+    if reused is None:
+        inside = wanted[:, None] & (panels < tiles_across(p, V))
+        encoded = tl.load(
+            encoded_at(p, s, t.group, panels, V) + ks[:, None], mask=inside, other=0.0
+        )
+    else:
+        encoded = tl.full((ks.shape[0], PANELS), 0, tl.float32)
+        for i in tl.static_range(V.columns // GRAIN):
+            grains = panels * (V.columns // GRAIN) + i
+            sums, _squares = published_at(reused, grains, p.k)
+            inside = wanted[:, None] & (grains * GRAIN < p.n)
+            encoded += tl.load(sums + ks[:, None], mask=inside, other=0.0)
+    return encoded
+
+
+@triton.jit
+def gather_squares(
+    p: Problem, s: Scratch, reused: tl.tensor, strips: tl.tensor, t: Tile, V: tl.constexpr
+) -> None:
+    """``‖B‖²`` of PANELS panels, from the strips of the GEMM that published their encoding."""
+    panels = t.across + tl.arange(0, PANELS)
+    total = tl.full((PANELS, CHUNK), 0, tl.float32)
+    for first in range(0, strips, CHUNK):
+        places = (first + tl.arange(0, CHUNK))[None, :]
+        for i in tl.static_range(V.columns // GRAIN):
+            grains = panels[:, None] * (V.columns // GRAIN) + i
+            _sums, squares = published_at(reused, grains, p.k)
+            inside = (places < strips) & (grains * GRAIN < p.n)
+            total += tl.load(squares + places, mask=inside, other=0.0)
+    tl.store(s.panel_squares + panels, tl.sum(total, 1), mask=panels < tiles_across(p, V))
+
+
+@triton.jit(do_not_specialize=["launch", "items", "share", "splits", "reused_strips"])
 def expect_kernel(
     p: Problem,
     s: Scratch,
     board: Board,
+    V: tl.constexpr,
     placement: tl.tensor,
     faults: tl.tensor,
+    launch: tl.tensor,
     items: tl.tensor,
     share: tl.tensor,
-    launch: tl.tensor,
     splits: tl.tensor,
-    V: tl.constexpr,
+    reused: tl.tensor,
+    reused_strips: tl.tensor,
+    published: tl.tensor,
 ) -> None:
-    """``expected = A·encoded`` and ``‖a‖²`` for every row.
+    """``expected = A·(B·w)`` and ``‖a‖²`` for every row.
 
     An item is one strip, PANELS panels, and one of ``splits`` parts of the depth. The parts are
     added in any order: the sums only choose what to replay, and never reach the product.
+    ``reused`` is B's encoding from an earlier GEMM, and ``published`` gets A's for a later one.
+    Either may be None; see sharing.py.
     """
+    STEP: tl.constexpr = GRAIN if V.precision == "bf16" or published is not None else V.depth
     sm = current_sm(placement, 0)
     queue = s.counters + EXPECT_QUEUE
     share = allowance(queue, share, standing_of(board, sm) & BARRED != 0)
@@ -122,38 +186,51 @@ def expect_kernel(
     item = take(queue, share, items)
     while item < items:
         t = tile_in(p, item // passes // splits, item % passes * PANELS, V)
-        part = ((t.k_end - t.k_start + V.depth - 1) // V.depth + splits - 1) // splits * V.depth
+        part = ((t.k_end - t.k_start + STEP - 1) // STEP + splits - 1) // splits * STEP
         start = t.k_start + item // passes % splits * part
         end = tl.minimum(start + part, t.k_end)
         if (t.row < t.row_end) & (start < end):
             within = tl.arange(0, V.rows)
             rows = t.row + within
-            panels = t.across + tl.arange(0, PANELS)
-            highs, lows = encoded_at(p, s, t.group, panels[None, :], V)
             high_sums = tl.full((V.rows, PANELS), 0, tl.float32)
             low_sums = tl.full((V.rows, PANELS), 0, tl.float32)
             squares = tl.full((V.rows,), 0, tl.float32)
-            for k in range(start, end, V.depth):
-                ks = k + tl.arange(0, V.depth)
+            for k in range(start, end, STEP):
+                ks = k + tl.arange(0, STEP)
                 in_a = (rows < t.row_end)[:, None] & (ks < end)[None, :]
-                in_b = (ks < end)[:, None] & (panels < width)[None, :]
                 a = load_operand(addresses(p.a, t.group, rows, ks), in_a, V.precision)
                 wide = widen(a)
-                squares += tl.sum(wide * wide, 1)
-                if V.precision == "fp16":
+                more_squares = tl.sum(wide * wide, 1)
+                squares += more_squares
+                if published is not None:
+                    own_sums, own_squares = published_at(
+                        published, tl.cast(k // GRAIN, tl.int32), p.m
+                    )
+                    own = tl.sum(wide * weights_from(board, k, GRAIN)[None, :], 1)
+                    tl.store(own_sums + rows, own, mask=t.across == 0)
+                    tl.store(own_squares + t.strip, tl.sum(more_squares, 0), mask=t.across == 0)
+                # One bf16 or TF32 value for B·w would be far coarser than the accumulator.
+                encoded = load_encoded(p, s, reused, t, ks, ks < end, V)
+                if V.precision == "bf16":
+                    high = narrow(encoded, tl.bfloat16)
+                    low = narrow(encoded - widen(high), tl.bfloat16)
+                else:
                     a = wide  # TF32 holds every fp16 value, and B·w would overflow fp16
-                high = tl.load(highs + ks[:, None], mask=in_b, other=0.0)
-                low = tl.load(lows + ks[:, None], mask=in_b, other=0.0)
+                    high = to_tf32(encoded)
+                    low = encoded - high
                 high_sums = dot(a, high, high_sums, V.precision)
                 low_sums = dot(a, low, low_sums, V.precision)
             sums = high_sums + low_sums
-            sums = corrupt(
-                sums, t.row_end - t.row, width - t.across, faults, sm, launch, item, ACCUMULATOR
-            )
-            expected = s.expected + (t.strip * width + panels[None, :]) * V.rows + within[:, None]
-            tl.atomic_add(expected, sums, mask=(panels < width)[None, :], sem="relaxed")
+            height = t.row_end - t.row
+            sums = corrupt(sums, height, width - t.across, faults, sm, launch, item, ACCUMULATOR)
+            panels = (t.across + tl.arange(0, PANELS))[None, :]
+            expected = s.expected + (t.strip * width + panels) * V.rows + within[:, None]
+            tl.atomic_add(expected, sums, mask=panels < width, sem="relaxed")
             if t.across == 0:
                 tl.atomic_add(s.row_squares + t.strip * V.rows + within, squares, sem="relaxed")
+            if reused is not None:
+                if (t.strip == 0) & (start == 0):
+                    gather_squares(p, s, reused, reused_strips, t, V)
             sign(s.strip_sms + t.strip * V.words, sm)
         share -= 1
         item = take(queue, share, items)
@@ -168,7 +245,7 @@ def grade(
     expected = tl.load(s.expected + (t.strip * tiles_across(p, V) + t.across) * V.rows + within)
     a_squares = tl.load(s.row_squares + t.strip * V.rows + within)
     b_squares = tl.load(s.panel_squares + panel_of(p, t.group, t.across, V))
-    weights = tl.load(board.weights + tl.arange(0, V.columns))
+    weights = weights_from(board, t.column, V.columns)
     residual = tl.abs(tl.sum(acc * weights[None, :], 1) - expected)
 
     k = tl.maximum(t.k_end - t.k_start, 1).to(tl.float32)

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from corechecker.kernels.geometry import Tile, tile_of
+from corechecker.kernels.geometry import Tile, part_of
 from corechecker.kernels.layout import Matrix, Problem
-from corechecker.kernels.numerics import bits_of, mix, widen
+from corechecker.kernels.numerics import INTERPRETED, bits_of, mix, widen
 
-PIECE = tl.constexpr(16)
+PIECE = tl.constexpr(16 if INTERPRETED else 8)
 """Rows handled at a time. A whole tile would spill registers."""
 
 
@@ -18,7 +18,7 @@ def fingerprint(x: Matrix, p: Problem, t: Tile, V: tl.constexpr) -> tl.tensor:
     positions = tl.arange(0, PIECE)[:, None] * V.columns + tl.arange(0, V.columns)[None, :]
     total = tl.full((PIECE, V.columns), 0, tl.uint64)
     for first in range(0, V.rows, PIECE):
-        pointers, inside = tile_of(x, p, t, first, PIECE, V)
+        pointers, inside = part_of(x, p, t, first, 0, PIECE, V.columns)
         values = tl.load(pointers, mask=inside, other=0.0, cache_modifier=".cg")
         bits = bits_of(widen(values)).to(tl.uint32, bitcast=True).to(tl.uint64)
         total += mix(((positions + first * V.columns).to(tl.uint64) << 32) | bits)

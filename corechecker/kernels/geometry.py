@@ -94,11 +94,17 @@ def addresses(x: Matrix, group: tl.tensor, rows: tl.tensor, columns: tl.tensor) 
 
 
 @triton.jit
-def tile_of(
-    x: Matrix, p: Problem, t: Tile, first: tl.tensor, ROWS: tl.constexpr, V: tl.constexpr
+def part_of(
+    x: Matrix,
+    p: Problem,
+    t: Tile,
+    top: tl.tensor,
+    left: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The addresses in ``x`` of a tile's ROWS rows from ``first``, and which are not padding."""
-    rows = t.row + first + tl.arange(0, ROWS)
-    columns = t.column + tl.arange(0, V.columns)
+    """The addresses in ``x`` of a part of a tile, and which of them are not padding."""
+    rows = t.row + top + tl.arange(0, ROWS)
+    columns = t.column + left + tl.arange(0, COLUMNS)
     inside = (rows < t.row_end)[:, None] & (columns < p.n)[None, :]
     return addresses(x, t.group, rows, columns), inside

@@ -26,12 +26,14 @@ class Problem(NamedTuple):
     out: Matrix
     addend: Matrix
     offsets: Any
+    alpha: Any
+    beta: Any
     groups: Any
     m: Any
     n: Any
     k: Any
-    alpha: Any
-    beta: Any
+    # Triton makes a constant of 1. Without a last constant here, 3.6 forgets those in the matrices.
+    one: Any = 1
 
 
 class Scratch(NamedTuple):
@@ -43,9 +45,10 @@ class Scratch(NamedTuple):
     panel_squares: Any  # fp32 [panel], zeroed
     row_squares: Any  # fp32 [strip, row], zeroed
     expected: Any  # fp32 [strip, column of tiles, row], zeroed
-    encoded: Any  # [group, column of tiles, high or low, k]
+    encoded: Any  # fp32 [panel, k]
     suspects: Any  # int64 [suspect, RECORD]
     desks: Any  # [block, row, column]: where a witness puts its result
+    next_zeroed: Any  # int32: the next call's zeroed buffers, for the replay to wipe
 
 
 class Board(NamedTuple):
@@ -70,6 +73,8 @@ class Variant(NamedTuple):
     ragged: str
     scaled: bool  # alpha is not 1
     has_addend: bool
+    a_tma: str  # TMA reads A by "rows" or by "columns"; empty for pointers
+    b_tma: str
     words: int  # 32-bit words in a set of SMs; a power of two
 
 
@@ -85,8 +90,10 @@ COUNTERS = 8
 LOGGED = tl.constexpr(0)
 REPLAYED = tl.constexpr(1)
 UNWITNESSED = tl.constexpr(2)
-BARRED_SMS = tl.constexpr(3)
-TOTALS = 4
+COMPUTED = tl.constexpr(3)
+STALE = tl.constexpr(4)
+BARRED_SMS = tl.constexpr(5)  # the only one that outlasts a step
+TOTALS = 6
 
 # A suspect's record. A ballot is a copy of it, followed by the set of its checksum's SMs.
 INDEX = tl.constexpr(0)
@@ -114,6 +121,8 @@ SEATS = tl.constexpr(ledger.SEATS)
 OWED = tl.constexpr(8)  # to leave it without a verdict is "could not check"
 DECIDED = tl.constexpr(16)
 REWRITTEN = tl.constexpr(32)
+REUSED = tl.constexpr(64)  # its checksum rests on another GEMM's encoding
+TRANSPOSED = tl.constexpr(128)
 
 NOBODY = tl.constexpr(-1)
 WATCHED = tl.constexpr(int(Standing.WATCHED))

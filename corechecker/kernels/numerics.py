@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+BF16_PAIR = tl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")  # its first operand goes to the high half
+FP16_PAIR = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
+UNPAIR = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;")
 QUIET_NAN = tl.constexpr(0x7FC00000)
 
 
@@ -29,12 +32,53 @@ def bits_of(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounds fp32 to the nearest value of DTYPE, ties to even."""
-    if INTERPRETED and tl.bfloat16 == DTYPE:
+    if INTERPRETED and DTYPE.is_bf16():
         bits = bits_of(x)
         y = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16).to(DTYPE, bitcast=True)
     else:
         y = x.to(DTYPE)
     return y
+
+
+@triton.jit
+def narrow_tile(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """``narrow``, two values at a time.
+
+    Left to the compiler, a tile that is also read back is converted one slow value at a time, and
+    in fp16 its dots no longer overlap.
+    """
+    if INTERPRETED or DTYPE.is_fp32():
+        y = narrow(x, DTYPE)
+    elif DTYPE.is_bf16():
+        y = tl.inline_asm_elementwise(BF16_PAIR, "=r,f,f", [x], tl.bfloat16, is_pure=True, pack=2)
+    else:
+        y = tl.inline_asm_elementwise(FP16_PAIR, "=r,f,f", [x], tl.float16, is_pure=True, pack=2)
+    return y
+
+
+@triton.jit
+def widen_tile(x: tl.tensor) -> tl.tensor:
+    """``widen``, straight from the pairs that ``narrow_tile`` made, which saves registers."""
+    if not INTERPRETED and x.dtype == tl.bfloat16:
+        wide = tl.inline_asm_elementwise(UNPAIR, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+    else:
+        wide = widen(x)
+    return wide
+
+
+@triton.jit
+def larger_or_nan(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def row_maxima(x: tl.tensor) -> tl.tensor:
+    """Unlike ``tl.max``, this does not pass over a NaN."""
+    if INTERPRETED:
+        maxima = tl.max(tl.where(x != x, float("inf"), x), 1)  # it runs a custom reduction slowly
+    else:
+        maxima = tl.reduce(x, 1, larger_or_nan)
+    return maxima
 
 
 @triton.jit
@@ -55,7 +99,9 @@ def load_operand(pointers: tl.tensor, mask: tl.tensor, PRECISION: tl.constexpr) 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
-        acc = tl.dot(widen(a), widen(b), acc)
+        # In fp32, numpy's rounding would depend on where in the tile an element lies.
+        exact = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
+        acc = (exact + acc).to(tl.float32)
     elif PRECISION == "fp32":
         acc = tl.dot(a, b, acc, input_precision="ieee")
     else:

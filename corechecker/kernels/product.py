@@ -7,59 +7,144 @@ from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import allowance, current_sm, standing_of, take
 from corechecker.kernels.checksum import DOUBT, INFINITY, PASS, grade, worst
 from corechecker.kernels.fingerprint import fingerprint
-from corechecker.kernels.geometry import Tile, addresses, tile_at, tile_of
+from corechecker.kernels.geometry import Tile, addresses, part_of, tile_at
 from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, corrupt
 from corechecker.kernels.layout import Board, Matrix, Problem, Scratch
-from corechecker.kernels.numerics import dot, load_operand, narrow, widen
+from corechecker.kernels.numerics import (
+    INTERPRETED,
+    dot,
+    load_operand,
+    narrow_tile,
+    row_maxima,
+    widen,
+    widen_tile,
+)
+
+WIDEST_PIECE = tl.constexpr(32 if INTERPRETED else 64)  # the interpreter's tiles are small
 
 
 @triton.jit
-def accumulate(p: Problem, t: Tile, V: tl.constexpr) -> tl.tensor:
+def describe(
+    x: Matrix,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """A TMA descriptor for blocks of ROWS by COLUMNS, or a placeholder on the pointer path."""
+    if TMA == "rows":
+        described = tl.make_tensor_descriptor(
+            x.data, [rows, columns], [x.row_stride, 1], [ROWS, COLUMNS]
+        )
+    elif TMA == "columns":
+        described = tl.make_tensor_descriptor(
+            x.data, [columns, rows], [x.column_stride, 1], [COLUMNS, ROWS]
+        )
+    else:
+        described = x.data
+    return described
+
+
+@triton.jit
+def describe_operands(p: Problem, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    a = describe(p.a, p.m, p.k, V.rows, V.depth, V.a_tma)
+    return a, describe(p.b, p.k, p.n, V.depth, V.columns, V.b_tma)
+
+
+@triton.jit
+def fetch(described: tl.tensor, row: tl.tensor, column: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
+    if TMA == "rows":
+        block = described.load([row, column])
+    else:
+        block = described.load([column, row]).T
+    return block
+
+
+@triton.jit
+def accumulate(
+    p: Problem, a_described: tl.tensor, b_described: tl.tensor, t: Tile, V: tl.constexpr
+) -> tl.tensor:
     """One tile of ``A·B`` in fp32. Padding is zero."""
-    rows = t.row + tl.arange(0, V.rows)
-    columns = t.column + tl.arange(0, V.columns)
-    ks = tl.arange(0, V.depth)
-    a_block = addresses(p.a, t.group, rows, t.k_start + ks)
-    b_block = addresses(p.b, t.group, t.k_start + ks, columns)
-    step = tl.full((), V.depth, tl.int64)
     acc = tl.full((V.rows, V.columns), 0, tl.float32)
-    for k in range(t.k_start, t.k_end, V.depth):
-        left = ks < t.k_end - k
-        a = load_operand(a_block, (rows < t.row_end)[:, None] & left[None, :], V.precision)
-        b = load_operand(b_block, left[:, None] & (columns < p.n)[None, :], V.precision)
-        acc = dot(a, b, acc, V.precision)
-        a_block += step * p.a.column_stride
-        b_block += step * p.b.row_stride
+    if V.a_tma != "":
+        for k in range(0, p.k, V.depth):
+            a = fetch(a_described, t.row, k, V.a_tma)
+            acc = dot(a, fetch(b_described, k, t.column, V.b_tma), acc, V.precision)
+    else:
+        rows = t.row + tl.arange(0, V.rows)
+        columns = t.column + tl.arange(0, V.columns)
+        ks = tl.arange(0, V.depth)
+        a_block = addresses(p.a, t.group, rows, t.k_start + ks)
+        b_block = addresses(p.b, t.group, t.k_start + ks, columns)
+        step = tl.full((), V.depth, tl.int64)
+        for k in range(t.k_start, t.k_end, V.depth):
+            left = ks < t.k_end - k
+            a = load_operand(a_block, (rows < t.row_end)[:, None] & left[None, :], V.precision)
+            b = load_operand(b_block, left[:, None] & (columns < p.n)[None, :], V.precision)
+            acc = dot(a, b, acc, V.precision)
+            a_block += step * p.a.column_stride
+            b_block += step * p.b.row_stride
     return acc
 
 
 @triton.jit
-def finish(acc: tl.tensor, p: Problem, t: Tile, V: tl.constexpr) -> tl.tensor:
-    """``alpha·acc + beta·addend``, in fp32."""
+def finish(acc: tl.tensor, p: Problem, t: Tile, LEFT: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """``alpha·acc + beta·addend`` in fp32, where ``acc`` starts at the tile's column LEFT."""
     if V.scaled:
         acc *= p.alpha
     if V.has_addend:
-        pointers, inside = tile_of(p.addend, p, t, 0, V.rows, V)
+        pointers, inside = part_of(p.addend, p, t, 0, LEFT, acc.shape[0], acc.shape[1])
         acc += widen(tl.load(pointers, mask=inside, other=0.0)) * p.beta
     return acc
 
 
 @triton.jit
-def store_tile(target: Matrix, result: tl.tensor, p: Problem, t: Tile, V: tl.constexpr) -> None:
-    pointers, inside = tile_of(target, p, t, 0, V.rows, V)
-    tl.store(pointers, result, mask=inside)
+def grade_rounding(result: tl.tensor, exact: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """DOUBT for rows with a 16-bit result over half an ulp off, which no checksum can tell."""
+    if result.dtype == tl.float32:
+        grades = tl.full((V.rows,), PASS, tl.int32)
+    else:
+        HALF_ULP: tl.constexpr = 2.0**-8 if result.dtype == tl.bfloat16 else 2.0**-11
+        TINY: tl.constexpr = 2.0**-126 if result.dtype == tl.bfloat16 else 2.0**-25
+        excess = tl.fma(tl.abs(exact), -HALF_ULP, tl.abs(widen_tile(result) - exact))
+        if V.has_addend:
+            excess = tl.where(tl.abs(exact) < INFINITY, excess, 0.0)  # an attention mask is -inf
+        grades = tl.where(row_maxima(excess) <= TINY, PASS, DOUBT)
+    return grades
 
 
 @triton.jit
-def grade_rounding(result: tl.tensor, exact: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """DOUBT if a 16-bit result is over half an ulp from its fp32 value, which no sum can tell."""
-    if result.dtype == tl.bfloat16:
-        near = tl.fma(tl.abs(exact), -(2.0**-8), tl.abs(widen(result) - exact)) <= 2.0**-126
+def write(
+    target: Matrix,
+    acc: tl.tensor,
+    p: Problem,
+    t: Tile,
+    faults: tl.tensor,
+    sm: tl.tensor,
+    launch: tl.tensor,
+    index: tl.tensor,
+    LEFT: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """The epilogue, for the tile's columns from LEFT. Returns each row's grade for its rounding.
+
+    It works in pieces, to keep a wide tile within its registers. A fault needs the tile whole.
+    """
+    if faults is None and acc.shape[1] > WIDEST_PIECE:
+        HALF: tl.constexpr = acc.shape[1] // 2
+        left, right = tl.split(tl.permute(tl.reshape(acc, (V.rows, 2, HALF)), (0, 2, 1)))
+        grades = write(target, left, p, t, faults, sm, launch, index, LEFT, V)
+        grades |= write(target, right, p, t, faults, sm, launch, index, LEFT + HALF, V)
     else:
-        near = tl.fma(tl.abs(exact), -(2.0**-11), tl.abs(widen(result) - exact)) <= 2.0**-25
-    if V.has_addend:
-        near |= ~(tl.abs(exact) < INFINITY)  # an attention mask
-    return worst(tl.max(tl.where(near, PASS, DOUBT), 1))
+        exact = finish(acc, p, t, LEFT, V)
+        result = narrow_tile(exact, target.data.dtype.element_ty)
+        height, width = t.row_end - t.row, p.n - t.column
+        result = corrupt(result, height, width, faults, sm, launch, index, OUTPUT)
+        grades = grade_rounding(result, exact, V)
+        pointers, inside = part_of(target, p, t, 0, LEFT, V.rows, acc.shape[1])
+        tl.store(pointers, result, mask=inside)
+    return grades
 
 
 @triton.jit
@@ -97,14 +182,14 @@ def product_kernel(
     p: Problem,
     s: Scratch,
     board: Board,
+    V: tl.constexpr,
     placement: tl.tensor,
     faults: tl.tensor,
+    launch: tl.tensor,
     tiles: tl.tensor,
     share: tl.tensor,
-    launch: tl.tensor,
     audit_stride: tl.tensor,
     audit_phase: tl.tensor,
-    V: tl.constexpr,
     CHECK: tl.constexpr,
 ) -> None:
     """``out = alpha·A·B + beta·addend``. Each block takes tiles from a queue until it is empty.
@@ -116,25 +201,21 @@ def product_kernel(
     standing = standing_of(board, sm)
     queue = s.counters + at.PRODUCT_QUEUE
     share = allowance(queue, share, standing & at.QUARANTINED != 0)
+    allowed = share
+    a_described, b_described = describe_operands(p, V)
     index = take(queue, share, tiles)
     while index < tiles:
         t = tile_at(p, index, tiles, V)
         if t.row < t.row_end:
-            acc = accumulate(p, t, V)
+            acc = accumulate(p, a_described, b_described, t, V)
             acc = corrupt(
                 acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, ACCUMULATOR
             )
             if CHECK:
                 owner_grade = grade(acc, p, s, board, t, V)
-            exact = finish(acc, p, t, V)
-            result = narrow(exact, p.out.data.dtype.element_ty)
-            result = corrupt(
-                result, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, OUTPUT
-            )
-            if CHECK and result.dtype != tl.float32:
-                owner_grade = tl.maximum(owner_grade, grade_rounding(result, exact, V))
-            store_tile(p.out, result, p, t, V)
+            rounding = write(p.out, acc, p, t, faults, sm, launch, index, 0, V)
             if CHECK:
+                owner_grade = tl.maximum(owner_grade, worst(rounding))
                 owner = sm
                 sm = current_sm(placement, 1)
                 if sm != owner:
@@ -145,3 +226,5 @@ def product_kernel(
                     file_suspect(p, s, board, t, index, owner, owner_grade, owed, V)
         share -= 1
         index = take(queue, share, tiles)
+    # The host compares this with what it queued: a tile that nobody took was not checked either.
+    tl.atomic_add(board.totals + at.COMPUTED, (allowed - share).to(tl.int64), sem="relaxed")

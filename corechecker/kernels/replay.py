@@ -7,11 +7,12 @@ from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import current_sm, standing_of
 from corechecker.kernels.checksum import FAIL, GROSS, grade, panel_of
 from corechecker.kernels.fingerprint import PIECE, fingerprint
-from corechecker.kernels.geometry import Tile, tile_at, tile_of
-from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, corrupt
+from corechecker.kernels.geometry import Tile, part_of, tile_at
+from corechecker.kernels.injection import ACCUMULATOR, corrupt
 from corechecker.kernels.layout import Board, Matrix, Problem, Scratch
-from corechecker.kernels.numerics import narrow
-from corechecker.kernels.product import accumulate, finish, store_tile
+from corechecker.kernels.product import accumulate, describe_operands, write
+
+WIPE = tl.constexpr(2048)
 
 
 @triton.jit
@@ -107,6 +108,7 @@ def cast_vote(
     witness: tl.tensor,
     my_grade: tl.tensor,
     call: tl.tensor,
+    marks: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """Votes for the tile on this block's desk, and closes the ballot if this vote decides it.
@@ -126,7 +128,7 @@ def cast_vote(
     # An audit may be left without a verdict, but not once a witness has seen something wrong.
     mine = (1 << seat) | tl.where((result != stored) | (result != owner_result), at.OWED, 0)
     before = tl.atomic_or(record + at.STATE, mine.to(tl.int64), sem="acq_rel")
-    state = before | mine
+    state = before | mine | marks
 
     x_voted, x_result, x_stored, x_grade = read_vote(record, before, (seat + 1) % at.SEATS)
     y_voted, y_result, y_stored, y_grade = read_vote(record, before, (seat + 2) % at.SEATS)
@@ -149,31 +151,45 @@ def cast_vote(
             credible = (pair_grade < FAIL) | (tl.load(record + at.OWNER_GRADE) >= FAIL)
             if agreed & credible & (result != stored):
                 for first in range(0, V.rows, PIECE):
-                    source, inside = tile_of(desk, p, t, first, PIECE, V)
-                    target, inside = tile_of(p.out, p, t, first, PIECE, V)
+                    source, inside = part_of(desk, p, t, first, 0, PIECE, V.columns)
+                    target, inside = part_of(p.out, p, t, first, 0, PIECE, V.columns)
                     tl.store(target, tl.load(source, mask=inside), mask=inside)
                 state |= at.REWRITTEN
-            if last | (result != stored) | (pair_grade == GROSS):
+            disputed = last | (result != stored)
+            if ~disputed & (pair_grade == GROSS) & (marks & at.REUSED != 0):
+                tl.atomic_add(board.totals + at.STALE, 1)
+            elif disputed | (pair_grade == GROSS):
                 watch_dissenters(board, record, state, tl.where(agreed, result, owner_result))
                 log_ballot(p, s, board, t, record, state, call, V)
 
 
-@triton.jit(do_not_specialize=["tiles", "launch", "call"])
+@triton.jit(do_not_specialize=["launch", "tiles", "share", "call", "marks", "wipe"])
 def replay_kernel(
     p: Problem,
     s: Scratch,
     board: Board,
+    V: tl.constexpr,
     placement: tl.tensor,
     faults: tl.tensor,
-    tiles: tl.tensor,
     launch: tl.tensor,
+    tiles: tl.tensor,
+    share: tl.tensor,
     call: tl.tensor,
-    V: tl.constexpr,
+    marks: tl.tensor,
+    wipe: tl.tensor,
 ) -> None:
-    """Each block passes once over the suspects, and witnesses those where it gets a seat."""
+    """Each block passes once over the suspects, and witnesses those where it gets a seat.
+
+    ``marks`` go into each ballot's state. The blocks also zero ``wipe`` words for the next call.
+    ``share`` is not used: a witness takes every seat that it can.
+    """
+    for first in range(tl.program_id(0) * WIPE, wipe, tl.num_programs(0) * WIPE):
+        words = first + tl.arange(0, WIPE)
+        tl.store(s.next_zeroed + words, 0, mask=words < wipe)
     filed = tl.load(s.counters + at.FILED)
     if filed > 0:
         sm = current_sm(placement, 0)
+        a_described, b_described = describe_operands(p, V)
         # Blocks start at different suspects, so that a wave of them is replayed side by side.
         position = tl.program_id(0).to(tl.int64) * filed // tl.num_programs(0)
         end = tl.where(standing_of(board, sm) & at.BARRED == 0, position + filed, position)
@@ -183,20 +199,16 @@ def replay_kernel(
             if seat != at.NOBODY:
                 index = tl.load(record + at.INDEX).to(tl.int32)
                 t = tile_at(p, index, tiles, V)
-                acc = accumulate(p, t, V)
+                acc = accumulate(p, a_described, b_described, t, V)
                 acc = corrupt(
                     acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, ACCUMULATOR
                 )
                 my_grade = grade(acc, p, s, board, t, V)
-                mine = narrow(finish(acc, p, t, V), p.out.data.dtype.element_ty)
-                mine = corrupt(
-                    mine, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, OUTPUT
-                )
                 tl.debug_barrier()  # the last repair may still be reading the desk
-                store_tile(desk_for(s, t, V), mine, p, t, V)
+                write(desk_for(s, t, V), acc, p, t, faults, sm, launch, index, 0, V)
                 now = current_sm(placement, 1)
                 witness = tl.where(now == sm, sm, at.NOBODY)
-                cast_vote(p, s, board, t, record, seat, witness, my_grade, call, V)
+                cast_vote(p, s, board, t, record, seat, witness, my_grade, call, marks, V)
                 sm = now
             closed = tl.atomic_add(s.counters + at.CLOSED, 0, sem="relaxed")
             position = tl.where(closed == filed, end, position + 1)

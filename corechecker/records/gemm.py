@@ -1,6 +1,6 @@
 """One matrix product, in the single form that every device takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -20,7 +20,8 @@ DTYPES: dict[Precision, torch.dtype] = {
 class Gemm:
     """``out[g] = alpha * a[g] @ b[g] + beta * addend[g]`` for every group ``g``.
 
-    All tensors have three dimensions and any strides, and ``out`` overlaps none of the others.
+    The tensors have any strides, and ``out`` overlaps none of the others. With one group they may
+    all lack the first dimension: making views is slow.
     In a ragged (MoE) product, group ``g`` takes only ``offsets[g - 1]:offsets[g]`` of the rows
     or of the depth, and the tensors that the groups share have a group stride of zero.
     """
@@ -34,9 +35,19 @@ class Gemm:
     beta: float = 1.0
     ragged: Ragged = "none"
     offsets: torch.Tensor | None = None  # groups; int32, contiguous
+    history: tuple[int, int, bool] | None = None
+    """The versions of ``a`` and ``b``, and whether another GEMM is likely to read ``a``. Given only
+    for a single 16-bit product whose operands torch tracks, which may then share encodings."""
+    shape: tuple[int, int, int, int] = field(init=False)
+    """Groups, m, n and k."""
 
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        """Groups, m, n and k."""
-        groups, m, k = self.a.shape
-        return groups, m, self.b.shape[2], k
+    def __post_init__(self) -> None:
+        sizes = self.a.shape
+        self.shape = sizes[0] if len(sizes) == 3 else 1, sizes[-2], self.b.shape[-1], sizes[-1]
+
+    def grouped(self) -> "Gemm":
+        """The same product, with three dimensions to every tensor."""
+        if self.a.dim() == 3:
+            return self
+        addend = None if self.addend is None else self.addend[None]
+        return replace(self, a=self.a[None], b=self.b[None], out=self.out[None], addend=addend)

@@ -55,6 +55,7 @@ class Ballot:
     votes: tuple[Vote, ...]
     rewritten: bool  # a witness stored its own result over the tile
     checksum_sms: frozenset[int]
+    checksum_reused: bool = False  # it rests on another GEMM's encoding, which may be stale
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,3 +66,5 @@ class Ledger:
     replayed: int
     unwitnessed: int  # suspects for which too few eligible SMs turned up
     overflowed: int  # ballots that did not fit
+    miscounted: int = 0  # tiles queued, less tiles computed
+    stale: int = 0  # tiles cleared against a reused encoding that was far off

@@ -1,8 +1,20 @@
-"""The table of tile shapes. Nothing is tuned at run time, so equal shapes give equal bits."""
+"""The tile table, tilings.json: a tiling for each architecture, precision and class of shape.
 
-from typing import NamedTuple
+Nothing is tuned at run time, so equal shapes give equal bits. kernels/tune.py writes the table.
+"""
 
-from corechecker.records.gemm import DTYPES, Gemm, Precision
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from corechecker.records.gemm import Precision
+
+TABLE_FILE = Path(__file__).with_name("tilings.json")
+TABLE: dict[str, Any] = json.loads(TABLE_FILE.read_text(encoding="utf-8"))
+
+NARROW = 32
+"""A LoRA rank, or the batch in decoding. With this few rows, a product is computed transposed."""
 
 
 class Tiling(NamedTuple):
@@ -11,17 +23,7 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-
-
-_HALF = (Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), Tiling(64, 64, 64, 4, 3))
-
-TILINGS: dict[Precision, tuple[Tiling, ...]] = {
-    "bf16": _HALF,
-    "fp16": _HALF,
-    "tf32": (Tiling(128, 128, 32, 8, 3), Tiling(64, 64, 32, 4, 3)),
-    "fp32": (Tiling(64, 64, 16, 4, 3),),
-}
-"""Largest first."""
+    resident: int  # blocks on each SM
 
 
 def cdiv(size: int, block: int) -> int:
@@ -33,22 +35,28 @@ def slots(size: int, block: int, groups: int, ragged: bool) -> int:
     return size // block + groups if ragged else cdiv(size, block) * groups
 
 
-def tilings_within(precision: Precision, shared_memory: int) -> tuple[Tiling, ...]:
-    """The tilings whose pipeline fits a block's shared memory, in bytes."""
-    itemsize = DTYPES[precision].itemsize
-    return tuple(
-        t
-        for t in TILINGS[precision]
-        if (t.rows + t.columns) * t.depth * t.stages * itemsize <= shared_memory
-    )
+def tilings_for(capability: int, precision: Precision) -> dict[str, Tiling]:
+    """By class of shape. The table's "other" fits the least shared memory of any GPU, 99 KiB."""
+    architecture = TABLE.get(f"sm_{capability}", TABLE["other"])
+    entries = architecture["half" if precision in ("bf16", "fp16") else precision]
+    return {name: Tiling(*entry) for name, entry in entries.items()}
 
 
-def choose_tiling(gemm: Gemm, candidates: tuple[Tiling, ...], sms: int) -> Tiling:
-    """The largest tiling that is more than half filled and gives most SMs a tile."""
-    groups, m, n, _ = gemm.shape
-    for tiling in candidates:
-        strips = slots(m, tiling.rows, groups, gemm.ragged == "rows")
-        filled = 2 * m > tiling.rows and 2 * n > tiling.columns
-        if filled and 4 * strips * cdiv(n, tiling.columns) >= 3 * sms:
-            return tiling
-    return candidates[-1]
+def shape_class(groups: int, m: int, n: int, sms: int) -> str:
+    """``m`` is the rows of a typical group."""
+    if n <= NARROW:
+        return "narrow"
+    for name, rows, columns in (("large", 128, 256), ("medium", 64, 128)):
+        over_half_filled = 2 * m > rows and 2 * n > columns
+        if over_half_filled and 4 * groups * cdiv(m, rows) * cdiv(n, columns) >= 3 * sms:
+            return name
+    return "small"
+
+
+def choose_tiling(
+    tilings: Mapping[str, Tiling], shape: tuple[int, int, int, int], ragged: str, sms: int
+) -> Tiling:
+    """A class that the table leaves out gets the tiling of "small"."""
+    groups, m, n, _ = shape
+    rows = cdiv(m, groups) if ragged == "rows" else m
+    return tilings.get(shape_class(groups, rows, n, sms), tilings["small"])

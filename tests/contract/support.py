@@ -45,7 +45,7 @@ def random_gemm(device, precision, shape, layouts=("rows",) * 3, addend=None, **
 
 def spread_gemm(device, precision="bf16", waves=1, **options):
     """A product with ``waves`` tiles of the smallest tiling for each SM."""
-    tiling = device.tilings(precision)[-1]
+    tiling = device.tilings(precision)["small"]
     m = waves * len(device.sms) // 2 * tiling.rows
     return random_gemm(device, precision, (1, m, 2 * tiling.columns, 64), **options)
 
@@ -53,7 +53,7 @@ def spread_gemm(device, precision="bf16", waves=1, **options):
 def run(device, gemm, *faults, call=0, audit=False, before_product=None, before_replay=None):
     """One checked GEMM in the smallest tiling, with room to meddle between its stages."""
     faults = arm(*faults)
-    with device.stages(gemm, device.tilings(gemm.precision)[-1]) as stages:
+    with device.stages(gemm, device.tilings(gemm.precision)["small"]) as stages:
         stages.checksum(faults)
         if before_product:
             before_product()

@@ -44,7 +44,7 @@ def test_flips_of_each_accumulator_bit(device, bit):
     gemm = spread_gemm(device, "bf16", waves=2 if len(device.sms) > 100 or bit >= 22 else 1)
     gemm.out = gemm.out.float()
     healthy = healthy_result(device, gemm)
-    with device.stages(gemm, device.tilings("bf16")[-1]) as stages:
+    with device.stages(gemm, device.tilings("bf16")["small"]) as stages:
         stages.checksum(())
         # Only the product is hit, once in every tile, so that each tile is one trial.
         stages.product(everywhere(device, bit=bit, seed=bit), check=True)

@@ -14,7 +14,7 @@ def struck(device, precision="fp32", **options):
     """One 32 x 48 tile, healthy and with the fault."""
     gemm, results = random_gemm(device, precision, (1, 32, 48, 64)), []
     for faults in (everywhere(device, rate=0), everywhere(device, **options)):
-        with device.stages(gemm, device.tilings(precision)[-1]) as stages:
+        with device.stages(gemm, device.tilings(precision)["small"]) as stages:
             stages.product(faults, check=False)
         results.append(gemm.out[0].clone())
     return results

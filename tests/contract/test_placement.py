@@ -1,7 +1,9 @@
 """Blocks on unlucky SMs. Only the interpreter lets a test choose them."""
 
 import pytest
+import torch
 
+import corechecker
 from corechecker.faults import Fault
 from tests.conftest import INTERPRETED
 from tests.contract.support import healthy_result, judge, outcomes, random_gemm, run, same_bits
@@ -13,11 +15,11 @@ def place(device, checksum, product, replay):
     """Each argument lists the SMs of a launch's blocks; a pair is a block that moves."""
     launches = iter([checksum, checksum, product, replay])
 
-    def next_grid(blocks, items, excluded):
+    def next_grid(grid, excluded):
         pairs = [sm if isinstance(sm, tuple) else (sm, sm) for sm in next(launches)]
-        return device._grid(*map(list, zip(*pairs, strict=True)), items, excluded)
+        return device._place_on(*map(list, zip(*pairs, strict=True)), grid.items, excluded)
 
-    device._place = next_grid
+    device.place = next_grid
 
 
 @pytest.fixture
@@ -70,3 +72,13 @@ def test_two_faulty_witnesses_do_not_beat_a_sound_owner(device, gemm):
     run(device, gemm, Fault(sm=4, bit=30), Fault(sm=8, bit=30), audit=True)
     assert same_bits(gemm.out, healthy)
     assert outcomes(judge(device)[0]) == {("outvoted", 4), ("outvoted", 8)}
+
+
+def test_tiles_that_nobody_took_are_could_not_check(monkeypatch):
+    from corechecker.devices.kernel_device import InterpretedDevice
+
+    place = InterpretedDevice.place
+    monkeypatch.setattr(InterpretedDevice, "place", lambda *grid: place(*grid)._replace(share=0))
+    checker = corechecker.protect(torch.nn.Identity())
+    with pytest.raises(corechecker.CheckError, match="off by 1"), checker.step():
+        torch.eye(4) @ torch.eye(4)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from corechecker.faults import Fault
 from corechecker.records.gemm import Gemm
+from corechecker.records.ledger import Ledger
 from tests.contract.support import (
     LAYOUTS,
     PRECISIONS,
@@ -31,7 +32,7 @@ CASES = {
 
 def assert_quiet(device):
     ledger = device.drain()
-    assert (ledger.ballots, ledger.replayed, ledger.unwitnessed) == ((), 0, 0)
+    assert ledger == Ledger(ballots=(), replayed=0, unwitnessed=0, overflowed=0, miscounted=0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -186,3 +187,27 @@ def test_offsets_beyond_the_tensor_stop_at_its_end(device, ragged):
     gemm.offsets[1:] = 10**6
     device.checked_gemm(gemm, 0)
     assert_accurate(device, dense[1])
+
+
+def test_few_rows_are_repaired_and_reported_in_their_own_terms(device):
+    """The kernels compute such a product transposed."""
+    gemm = random_gemm(device, "bf16", (1, 8, 400, 64), addend="broadcast")
+    with device.stages(gemm) as stages:
+        stages.checksum(())
+        stages.product(everywhere(device, bit=30), check=True)
+        stages.replay((), 0)
+    assert_accurate(device, gemm)
+    tiles = [ballot.tile for ballot in device.drain().ballots]
+    assert len(tiles) == stages.tiles > 1
+    assert {tile[:2] for tile in tiles} == {(0, 0)}
+
+
+def test_scratch_is_clean_whatever_ran_before(device):
+    large, small = (random_gemm(device, "bf16", (1, m, 64, 64)) for m in (200, 40))
+    for gemm in (small, large, small, small, large):
+        device.checked_gemm(gemm, 0)
+        with device.stages(large) as abandoned:
+            abandoned.checksum(())
+        device.checked_gemm(gemm, 0)
+        device.unchecked_gemm(small)
+    assert_quiet(device)

@@ -1,0 +1,123 @@
+"""Times every GEMM shape of the models on a GPU: cuBLAS, our product alone, and the full check.
+
+    python kernels/bench.py --out DIR
+
+It writes DIR/bench.csv and DIR/bench.png, and exits 1 if a result was wrong or time ran out. Each
+GEMM is timed on its own, so the full check reuses no encoding, as it would in a training step.
+"""
+
+import argparse
+import csv
+import math
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from corechecker.devices import Device
+from scripts import shapes, timing
+
+
+class Timing(NamedTuple):
+    cublas_us: float
+    product_us: float
+    checked_us: float
+    right: bool
+
+
+Row = tuple[shapes.Use, Timing]
+
+
+def time_case(device: Device, case: shapes.Case, timer: timing.Timer) -> Timing:
+    gemm = case.gemm(device.torch_device)
+    return Timing(
+        timer(lambda: timing.vendor_product(gemm)),
+        timer(lambda: device.unchecked_gemm(gemm)),
+        timer(lambda: timing.checked_product(device, gemm)),
+        timing.is_right(device, gemm),
+    )
+
+
+def measure(
+    device: Device, uses: Sequence[shapes.Use], timer: timing.Timer, deadline: float
+) -> list[Row]:
+    """The uses that there was time for. Each distinct case is timed once."""
+    timings: dict[shapes.Case, Timing] = {}
+    for use in uses:
+        if use.case not in timings and time.monotonic() < deadline:
+            timings[use.case] = time_case(device, use.case, timer)
+    return [(use, timings[use.case]) for use in uses if use.case in timings]
+
+
+def speed_ratios(rows: Sequence[Row]) -> tuple[float, float]:
+    """The speed of the product and of the full check against cuBLAS, weighted by a step's FLOPs."""
+    weighted = [(use.calls * use.case.flops, t) for use, t in rows]
+    total = sum(flops for flops, _ in weighted)
+    return (
+        sum(flops * t.cublas_us / t.product_us for flops, t in weighted) / total,
+        sum(flops * t.cublas_us / t.checked_us for flops, t in weighted) / total,
+    )
+
+
+def write_csv(rows: Sequence[Row], gpu: str, path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["gpu", "model", "layer", "pass", "calls", *"gmnk", *Timing._fields])
+        for use, (*times, right) in rows:
+            sizes = use.case.groups, use.case.m, use.case.n, use.case.k
+            table.writerow([gpu, *use[:4], *sizes, *(f"{t:.1f}" for t in times), right])
+
+
+def plot(rows: Sequence[Row], gpu: str, path: Path) -> None:
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    product, checked = figure.subplots(1, 2, sharey=True)
+    for direction in ("forward", "dgrad", "wgrad"):
+        own = [(use.case.flops, t) for use, t in rows if use.direction == direction]
+        flops = [count for count, _ in own]
+        product.scatter(flops, [t.cublas_us / t.product_us for _, t in own], s=14, label=direction)
+        checked.scatter(flops, [t.cublas_us / t.checked_us for _, t in own], s=14)
+    for axes, title in ((product, "Product alone"), (checked, "Full check")):
+        axes.axhline(1, color="grey", linewidth=1)
+        axes.set(title=title, xscale="log", xlabel="FLOPs of the GEMM", ylim=(0, None))
+    product.set_ylabel("Speed against cuBLAS")
+    product.legend()
+    figure.suptitle(f"bf16 on {gpu}")
+    figure.savefig(path, dpi=130)
+
+
+def report(rows: Sequence[Row], gpu: str, out: Path) -> None:
+    write_csv(rows, gpu, out / "bench.csv")
+    plot(rows, gpu, out / "bench.png")
+    print(f"Speed against cuBLAS on {gpu}, weighted by FLOPs, without attention:")
+    for model in dict.fromkeys(use.model for use, _ in rows):
+        own = [(use, t) for use, t in rows if use.model == model and "attention" not in use.layer]
+        if own:
+            print("{:14} product {:.3f}  full check {:.3f}".format(model, *speed_ratios(own)))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--models", nargs="+", choices=shapes.MODEL_NAMES, default=shapes.MODEL_NAMES
+    )
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start nothing after this")
+    options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
+    device = timing.open_gpu()
+    options.out.mkdir(parents=True, exist_ok=True)
+    uses = shapes.uses(options.models) + shapes.skinny_uses()
+    rows = measure(device, uses, timing.gpu_microseconds, deadline)
+    report(rows, device.name, options.out)
+    wrong = sum(not t.right for _, t in rows)
+    print(f"{len(rows)} of {len(uses)} GEMMs timed; {wrong} were wrong or needed a replay.")
+    return 1 if wrong or len(rows) < len(uses) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""What the compiler makes of every tiling in the table for sm_90. Needs no GPU.
+
+    python kernels/compile_report.py
+
+It exits 1 if a bf16 or fp16 product kernel spills, lacks HGMMA, has lost its pipelining, or exceeds
+the shared memory. It also prints what the checks add to a step of each model. The kernels
+around the product are compiled for the forward layout only.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import triton
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from corechecker.records.gemm import DTYPES, Precision
+from corechecker.records.tiling import Tiling, tilings_for
+from scripts.added_work import added_work
+from scripts.offline import OfflineDevice, flaws
+from scripts.shapes import LAYOUTS, MODEL_NAMES
+
+HOPPER = 90
+
+
+def examine(precision: Precision, name: str, tiling: Tiling, layout: str) -> tuple[list[str], bool]:
+    """The report's lines for one variant, and whether it is sound."""
+    device, gemm = OfflineDevice(HOPPER), LAYOUTS[layout].gemm(torch.device("cpu"), fill=False)
+    a, b, out = (torch.empty_like(x, dtype=DTYPES[precision]) for x in (gemm.a, gemm.b, gemm.out))
+    gemm = dataclasses.replace(gemm, a=a, b=b, out=out, precision=precision)
+    label = f"{precision} {name:6} {'x'.join(map(str, tiling[:3])):10} {layout:7}"
+    try:
+        with device.stages(gemm, tiling) as stages:
+            if layout == "forward":
+                stages.checksum(())
+            stages.product((), check=True)
+            if layout == "forward":
+                stages.replay((), 0)
+    except triton.OutOfResources as error:
+        return [f"{label} FAILED: {error}"], False
+    lines, sound = [], True
+    for binary in device.launched:
+        kernel, (registers, stack) = (
+            binary.name.removesuffix("_kernel"),
+            binary.registers_and_stack(),
+        )
+        dots = sorted(set(re.findall(r"HGMMA\.\d+x\d+x\d+|HMMA\.\d+|UTMALDG", binary.sass)))
+        line = (
+            f"{label} {kernel:7} {registers:4} {stack:6} {binary.shared_memory:7}  {' '.join(dots)}"
+        )
+        if kernel == "product" and a.element_size() == 2 and (found := flaws(binary, tiling)):
+            line, sound = f"{line}  FAILED: {', '.join(found)}", False
+        lines.append(line.rstrip())
+    return lines, sound
+
+
+def report_kernels() -> bool:
+    variants = [
+        (precision, name, tiling, layout)
+        for precision in DTYPES
+        for name, tiling in tilings_for(HOPPER, precision).items()
+        for layout in {"bf16": LAYOUTS, "fp16": ["forward", "batched"]}.get(precision, ["forward"])
+    ]
+    print(f"Compiled for sm_{HOPPER} by Triton {triton.__version__}. Spills and shared are bytes.")
+    print(f"{'tiling':22} {'layout':7} {'kernel':7} regs spills  shared  instructions")
+    workers = min(8, os.cpu_count() or 1)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        results = list(pool.map(examine, *zip(*variants, strict=True)))
+    print(*itertools.chain.from_iterable(lines for lines, _ in results), sep="\n")
+    return all(sound for _, sound in results)
+
+
+def report_steps() -> None:
+    print("\nAdded to a step of 8 x 1,024 tokens in bf16. Computed, not measured.")
+    print(f"{'model':14} GEMMs  launches  GB moved  GB without sharing  MiB held")
+    for model in MODEL_NAMES:
+        work = added_work(model)
+        print(
+            f"{model:14} {work.gemms:5} {work.launches:9} {work.bytes / 1e9:9.1f} "
+            f"{work.bytes_unshared / 1e9:19.1f} {work.memory / 2**20:9.0f}"
+        )
+
+
+def main() -> int:
+    argparse.ArgumentParser(description=__doc__.partition("\n")[0]).parse_args()
+    sound = report_kernels()
+    report_steps()
+    return 0 if sound else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
