@@ -28,7 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 gpu-check:
-	$(PYTHON) -m scripts.gpu_check "$(OUT)"
+	$(PYTHON) -m scripts.gpu_check "$(OUT)" $(if $(ONLY),--only $(ONLY))
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'

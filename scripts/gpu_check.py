@@ -1,7 +1,8 @@
 """Everything that needs a GPU, with no network and no install: ``make gpu-check OUT=DIR``.
 
-Each check is a process of its own, so a crash or a hang costs only that check. DIR gets a log for
-each, and summary.json. The exit status is 0 if all passed, 1 if not, and 2 without a GPU.
+Each check is a process of its own, so a crash or a hang costs only that check. DIR gets
+summary.json, checks.log and the measurements. The exit status is 0 if all passed, 1 if not, and 2
+without a GPU.
 """
 
 import argparse
@@ -11,37 +12,52 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-SECONDS = 450
+SECONDS = 460
 
 
-def correctness_checks() -> dict[str, list[str]]:
-    """These run side by side: nearly all of their time goes to compiling kernels."""
+@dataclass(frozen=True)
+class Phase:
+    """Checks that run side by side, as arguments to Python."""
+
+    checks: Mapping[str, Sequence[str]]
+    seconds: int = 0  # kept free for it by the phases before
+
+
+def phases(out: Path) -> list[Phase]:
+    """The tests share the GPU, as their time goes to compiling. A measurement has it alone."""
     workers = max(1, min(12, (os.cpu_count() or 1) - 2))
-    contract = ["pytest", "tests/contract", "--on=cuda", "-v", "--tb=short", f"-n{workers}"]
-    return {
-        "selftest": ["corechecker", "selftest", "--device=cuda:0"],
-        "contract": [*contract, "-p", "no:cacheprovider"],
-        "faulty-step": ["scripts.faulty_step"],
+    contract = ["tests/contract", "--on=cuda", "-v", "--tb=short", "-pno:cacheprovider"]
+    tests = {
+        "selftest": ["-m", "corechecker", "selftest", "--device=cuda:0"],
+        "contract": ["-m", "pytest", *contract, f"-n{workers}", "--dist=worksteal"],
+        "faulty-step": ["-m", "scripts.faulty_step"],
     }
+    return [
+        Phase(tests),
+        Phase({"overhead": ["-m", "eval.overhead", f"--out={out}", "--seconds=100"]}, 115),
+        Phase({"bench": ["kernels/bench.py", f"--out={out}", "--seconds=45"]}, 55),
+        Phase({"campaign": ["-m", "eval", f"--out={out}"]}, 60),
+    ]
 
 
-def run_check(module: Sequence[str], log: Path, deadline: float) -> dict[str, object]:
-    """Runs ``python -m`` until ``deadline`` on the monotonic clock."""
+def run_check(arguments: Sequence[str], deadline: float) -> tuple[dict[str, object], str]:
+    """Runs Python until ``deadline`` on the monotonic clock. Returns the result and the output."""
     started = time.monotonic()
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    with log.open("w") as output:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", *module],
+            [sys.executable, *arguments],
             cwd=ROOT,
-            env=environment,
+            env={**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -52,30 +68,40 @@ def run_check(module: Sequence[str], log: Path, deadline: float) -> dict[str, ob
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             status = "timed out"
-    seconds = round(time.monotonic() - started, 1)
-    print(f"{log.stem}: {status} after {seconds} s, see {log}", flush=True)
-    return {"status": status, "seconds": seconds, "command": ["python", "-m", *module]}
+        output.seek(0)
+        return {"status": status, "seconds": round(time.monotonic() - started, 1)}, output.read()
 
 
-def run_together(
-    checks: Mapping[str, Sequence[str]], out: Path, deadline: float
-) -> dict[str, dict[str, object]]:
-    with ThreadPoolExecutor(len(checks)) as pool:
-        running = {
-            name: pool.submit(run_check, module, out / f"{name}.log", deadline)
-            for name, module in checks.items()
-        }
-    return {name: future.result() for name, future in running.items()}
+def run_phases(plan: Sequence[Phase], log: Path, deadline: float) -> dict[str, dict[str, object]]:
+    results = {}
+    with log.open("w", encoding="utf-8") as file, ThreadPoolExecutor() as pool:
+        for position, phase in enumerate(plan):
+            until = deadline - sum(later.seconds for later in plan[position + 1 :])
+            running = {name: pool.submit(run_check, a, until) for name, a in phase.checks.items()}
+            for name, future in running.items():
+                results[name], output = future.result()
+                line = "{}: {status} after {seconds} s".format(name, **results[name])
+                print(line, flush=True)
+                print(f"===== {line}\n{output}", file=file, flush=True)
+    return results
 
 
 def main() -> int:
     deadline = time.monotonic() + SECONDS
+    names = [name for phase in phases(Path()) for name in phase.checks]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, metavar="DIR")
-    out = parser.parse_args().out.resolve()
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    options = parser.parse_args()
+    out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
+    plan = [
+        Phase(checks, phase.seconds)
+        for phase in phases(out)
+        if (checks := {name: a for name, a in phase.checks.items() if name in options.only})
+    ]
     gpu = torch.cuda.get_device_name(0) if torch.cuda.is_available() else None
-    results = run_together(correctness_checks(), out, deadline) if gpu else {}
+    results = run_phases(plan, out / "checks.log", deadline) if gpu else {}
     passed = bool(results) and all(result["status"] == "passed" for result in results.values())
     summary = {
         "format": "corechecker-gpu-check",

@@ -75,6 +75,15 @@ def test_continue_raises_for_what_is_unresolved():
     assert checker.report().faulty_sms == {}
 
 
+def test_what_is_unexplained_names_no_sm_and_does_not_stop_continue(monkeypatch):
+    a, checksum = torch.randn(64, 64), simulated._Stages.checksum
+    monkeypatch.setattr(simulated._Stages, "checksum", lambda *args: checksum(*args) or a.neg_())
+    checker = corechecker.protect(nn.Identity(), on_fault="continue")
+    with pytest.warns(RuntimeWarning, match="names no SM"), checker.step():
+        a @ torch.randn(64, 64)
+    assert {(f.outcome, f.sm) for f in checker.report().findings} == {("unexplained", None)}
+
+
 def test_one_lost_vote_is_a_finding_but_no_conviction():
     checker = corechecker.protect(nn.Identity())
     with inject(FAULT), pytest.raises(CorruptionError, match="SM 17 lost a vote"), checker.step():

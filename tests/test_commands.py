@@ -173,14 +173,11 @@ def test_the_faulty_step_of_gpu_check(call):
 
 
 def test_gpu_check_goes_on_past_a_failure_and_a_hang(tmp_path):
-    checks = {
-        "fails": ["no_such_module"],
-        "hangs": ["timeit", "-n1", "import time; time.sleep(600)"],
-        "passes": ["platform"],
-    }
-    results = gpu_check.run_together(checks, tmp_path, time.monotonic() + 5)
+    first = {"fails": ["-m", "no_such_module"], "hangs": ["-c", "import time; time.sleep(600)"]}
+    plan = [gpu_check.Phase(first), gpu_check.Phase({"passes": ["-c", "pass"]}, seconds=60)]
+    results = gpu_check.run_phases(plan, tmp_path / "log", time.monotonic() + 65)
     assert [result["status"] for result in results.values()] == ["failed", "timed out", "passed"]
-    assert "no_such_module" in (tmp_path / "fails.log").read_text()
+    assert "no_such_module" in (tmp_path / "log").read_text()
 
 
 def test_gpu_check_without_a_gpu_is_no_pass(call, tmp_path, monkeypatch):

@@ -99,6 +99,14 @@ def test_injection_is_compiled_out_when_off():
     assert all(len(s.sass) < len(f.sass) for s, f in zip(sound, faulty, strict=True))
 
 
+def test_the_product_and_the_replay_fuse_no_multiply_with_an_add():
+    """Fused in one and not in the other, a healthy tile would lose its vote."""
+    gemm = sample("bf16", "addend")
+    gemm.out = gemm.out.float()
+    elements_of_a_thread = 32
+    assert all(b.sass.count("FFMA") < elements_of_a_thread for b in launch(90, gemm)[2:])
+
+
 @pytest.mark.parametrize("target", CAPABILITIES)
 def test_census(target):
     device = OfflineDevice(target)

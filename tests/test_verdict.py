@@ -1,5 +1,6 @@
 """The voting rules and convictions, on ballots written out in full."""
 
+import dataclasses
 import random
 
 import pytest
@@ -85,6 +86,12 @@ CASES = {
 def test_ruling(case):
     given, expected = CASES[case]
     assert [(ruling.outcome, ruling.loser) for ruling in rule_on(given)] == expected
+
+
+def test_a_reused_checksum_that_everyone_fails_does_not_block_the_repair():
+    failed_by_all, _ = CASES["everyone fails a checksum from sound SMs"]
+    (ruling,) = rule_on(dataclasses.replace(failed_by_all, checksum_reused=True))
+    assert (ruling.outcome, ruling.loser) == ("repaired", 17)
 
 
 def test_a_later_loss_voids_an_earlier_checksum():

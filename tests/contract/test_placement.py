@@ -82,3 +82,19 @@ def test_tiles_that_nobody_took_are_could_not_check(monkeypatch):
     checker = corechecker.protect(torch.nn.Identity())
     with pytest.raises(corechecker.CheckError, match="off by 1"), checker.step():
         torch.eye(4) @ torch.eye(4)
+
+
+def test_witnesses_that_saw_different_stored_tiles_do_not_repair(device, gemm):
+    """One launch for each witness, so that memory can change in between."""
+    places = iter([0, 0, 3, 4, 6, 8])
+    device.place = lambda grid, excluded: device._place_on(
+        *[[next(places)]] * 2, grid.items, excluded
+    )
+    with device.stages(gemm) as stages:
+        stages.checksum(())
+        stages.product((), check=True, audit=range(1))
+        for value in range(3):
+            gemm.out[0, 0, 0] = 100 + value
+            stages.replay((), 0)
+    assert gemm.out[0, 0, 0] == 102
+    assert outcomes(judge(device)[0]) == {("unresolved", None)}
