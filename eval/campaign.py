@@ -1,0 +1,49 @@
+"""Runs trials. Each one's draws depend on the seed and its key alone, so order does not matter."""
+
+import contextlib
+import os
+import random
+from collections.abc import Iterator
+
+import torch
+
+from corechecker.devices import open_device
+from eval.capture import capture, tile_rows
+from eval.live import Trainer
+from eval.plan import Key, Plan
+from eval.replay import Replayer
+from eval.subject import Subject
+from eval.trial import Trial
+
+
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    """Runs are compared bit for bit, and a GPU's embedding gradient is not repeatable otherwise."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(before or torch.cuda.is_available(), warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warn_only)
+
+
+class Campaign:
+    def __init__(self, subject: Subject, plan: Plan) -> None:
+        self._seed = subject.seed
+        device, captured = open_device(subject.where), capture(subject)
+        rows = sum(tile_rows(device, each.gemm()) for each in captured)
+        replayer = Replayer(captured, subject.where, plan.replay_gemms)
+        trainer = Trainer(subject, plan, device.sms, rows)
+        self._experiments = {
+            "replay": replayer.replay,
+            "element": replayer.element,
+            "steps": trainer.steps,
+            "training": trainer.training,
+        }
+
+    def run(self, key: Key) -> Trial:
+        trial = Trial(**key._asdict())
+        self._experiments[key.experiment](trial, random.Random(f"{self._seed} {list(key)}"))
+        return trial

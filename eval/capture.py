@@ -1,0 +1,116 @@
+"""The GEMMs of one real step, kept for replaying, and the truth about a corrupted product."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from corechecker.devices import Device
+from corechecker.faults import inject
+from corechecker.intercept.layers import current_phase
+from corechecker.records import limit
+from corechecker.records.gemm import DTYPES, Gemm, Precision
+from corechecker.records.tiling import cdiv, choose_tiling
+from eval.subject import Subject
+
+_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm)
+_PRECISIONS: dict[torch.dtype, Precision] = {DTYPES[name]: name for name in ("bf16", "fp32")}
+
+
+@dataclass(frozen=True)
+class Captured:
+    """The operands of a dense product, without its bias."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    phase: str
+
+    def gemm(self) -> Gemm:
+        out = self.a.new_empty(*self.a.shape[:2], self.b.shape[2])
+        return Gemm(a=self.a, b=self.b, out=out, precision=_PRECISIONS[self.a.dtype])
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.seen: list[Captured] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in _PRODUCTS:
+            a, b = [x.detach() for x in args if isinstance(x, torch.Tensor)][-2:]
+            if a.numel() and b.numel() and a.dtype in _PRECISIONS:
+                a, b = (a, b) if a.dim() == 3 else (a[None], b[None])
+                self.seen.append(Captured(a, b, current_phase()))
+        return func(*args, **(kwargs or {}))
+
+
+def capture(subject: Subject) -> list[Captured]:
+    """The operands are not copied, so whoever trains the model must put its weights back."""
+    recorder = _Recorder()
+    with inject(), recorder:
+        subject.backward(0)
+    subject.model.zero_grad()
+    return recorder.seen
+
+
+def tile_width(device: Device, gemm: Gemm) -> int:
+    tilings = device.tilings(gemm.precision)
+    return choose_tiling(tilings, gemm.shape, gemm.ragged, len(device.sms)).columns
+
+
+def tile_rows(device: Device, gemm: Gemm) -> int:
+    """How many sums the checksum compares: one for each row of each tile."""
+    groups, m, n, _ = gemm.shape
+    return groups * m * cdiv(n, tile_width(device, gemm))
+
+
+def healthy_product(device: Device, gemm: Gemm) -> torch.Tensor:
+    twin = dataclasses.replace(gemm, out=torch.empty_like(gemm.out))
+    device.unchecked_gemm(twin)
+    return twin.out
+
+
+def as_bits(x: torch.Tensor) -> torch.Tensor:
+    return x.view(torch.int32 if x.element_size() == 4 else torch.int16)
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """All NaNs count as alike."""
+    if torch.equal(as_bits(one), as_bits(other)):
+        return True
+    differ = as_bits(one) != as_bits(other)
+    return bool((one[differ].isnan() & other[differ].isnan()).all())
+
+
+class Damage(NamedTuple):
+    changed: bool = False
+    over_limit: bool = False
+    """A stored element moved by more than its row's limit."""
+
+    over_rounding: bool = False
+    """It did so by more than one unit in the last place besides. The faintest error can tip a
+    rounding, which moves a bf16 value by several limits although its accumulator barely moved."""
+
+
+def damage(gemm: Gemm, healthy: torch.Tensor, width: int) -> Damage:
+    """What became of ``gemm.out``, judged by the healthy product and never by the detector."""
+    if same_bits(gemm.out, healthy):
+        return Damage()
+    g, row, column = (as_bits(gemm.out) != as_bits(healthy)).nonzero(as_tuple=True)
+    right, wrong = healthy[g, row, column].double(), gemm.out[g, row, column].double()
+    error = (wrong - right).abs().nan_to_num(torch.inf, torch.inf)
+    ulp = torch.finfo(healthy.dtype).eps * right.abs().log2().floor().exp2()
+
+    def panel_norms(squares: torch.Tensor) -> torch.Tensor:
+        padded = torch.nn.functional.pad(squares, (0, -squares.shape[-1] % width))
+        return padded.reshape(*padded.shape[:-1], -1, width).sum(-1).sqrt()
+
+    k, panel = gemm.shape[3], column // width
+    c_row = panel_norms(healthy.float().square())[g, row, panel]
+    a_row = gemm.a.float().square().sum(2).sqrt()[g, row]
+    b_tile = panel_norms(gemm.b.float().square().sum(1))[g, panel]
+    unit = limit.ENCODING_ERROR + k * limit.ERROR_PER_TERM[gemm.precision]
+    bound = limit.LIMIT_FACTOR * unit * (c_row + a_row * b_tile / k**0.5) + limit.LIMIT_FLOOR
+    return Damage(True, bool((error > bound).any()), bool((error - ulp > bound).any()))

@@ -1,0 +1,175 @@
+"""Trials on the model itself, through ``protect`` and ``inject`` as a user would call them."""
+
+import contextlib
+import math
+import random
+import warnings
+from collections.abc import Generator, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+import corechecker
+from corechecker.faults import Fault, inject
+from eval.fault_models import CATALOGUE
+from eval.plan import Plan
+from eval.rivals import loss_watch
+from eval.subject import Subject
+from eval.trial import OURS, RUNS, Losses, Trial
+
+LEARNING_RATE = 1e-4
+_MIXER = 0x2545F4914F6CDD1D
+
+
+class _Run(NamedTuple):
+    losses: list[float]
+    gradient_norms: list[float]
+    held_out: list[float]
+    weights: list[int]
+
+
+class Trainer:
+    def __init__(self, subject: Subject, plan: Plan, sms: Sequence[int], tile_rows: int) -> None:
+        """``tile_rows`` is how many one step has."""
+        self._subject, self._plan, self._sms, self._tile_rows = subject, plan, sms, tile_rows
+        self._healthy_gradients: dict[int, list[int]] = {}
+        self._healthy_run: _Run | None = None
+
+    def steps(self, trial: Trial, chance: random.Random) -> None:
+        """Checked steps without updates, until the SM is convicted or the fault is over."""
+        faults, active = self._plant(trial, chance, self._plan.most_steps)
+        steps = min(active.stop, self._plan.most_steps) if faults else self._plan.healthy_steps
+        gradients = []
+        with (
+            corechecker.protect(self._subject.model, on_fault="continue") as checker,
+            contextlib.closing(_faulty_steps(faults, active, steps)) as indices,
+        ):
+            for index in indices:
+                self._checked_step(trial, checker, index, active)
+                gradients += [self._gradients()] if faults else []
+                if trial.steps_to_conviction is not None:
+                    break
+        if faults:
+            trial.exact = all(seen == self._reference(i) for i, seen in enumerate(gradients))
+            trial.changed = trial.repaired > 0 or not trial.exact
+        self._subject.model.zero_grad()
+
+    def training(self, trial: Trial, chance: random.Random) -> None:
+        """The same fine-tuning three times: healthy, faulty, and faulty but protected."""
+        faults, active = self._plant(trial, chance, self._plan.training_steps)
+        healthy = self._healthy_run = self._healthy_run or self._train((), active, None)
+        faulty, protected = self._train(faults, active, None), self._train(faults, active, trial)
+        trial.changed = faulty.weights != healthy.weights or trial.repaired > 0
+        trial.exact = protected.weights == healthy.weights
+        trial.detected["watch"] = loss_watch(faulty.losses, faulty.gradient_norms)
+        trial.watch_false_alarm = loss_watch(healthy.losses, healthy.gradient_norms)
+        for name, run in zip(RUNS, (healthy, faulty, protected), strict=True):
+            trial.losses[name], trial.held_out[name] = _finite(run.losses), _finite(run.held_out)
+
+    def _plant(
+        self, trial: Trial, chance: random.Random, steps: int
+    ) -> tuple[tuple[Fault, ...], range]:
+        model = CATALOGUE[trial.fault]
+        faults = model.draw(self._sms, chance)
+        trial.planted = sorted(fault.sm for fault in faults)
+        return faults, model.steps or range(steps)
+
+    def _checked_step(
+        self, trial: Trial, checker: corechecker.Checker, index: int, active: range
+    ) -> tuple[float, bool]:
+        """Scores one step. Returns its loss, and whether its gradients may be used."""
+        loss, usable = math.nan, False
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Silent data corruption", RuntimeWarning)
+                with checker.step():
+                    loss = self._subject.backward(index).item()
+            usable = True
+        except corechecker.CorruptionError:
+            pass  # unresolved: it is in the report
+        except corechecker.CheckError as error:
+            trial.problem = str(error)
+        report, elapsed = checker.report(), index - active.start + 1
+        trial.steps += 1
+        trial.tile_rows += self._tile_rows
+        trial.detected[OURS] = bool(report.findings)
+        trial.repaired = sum(finding.outcome == "repaired" for finding in report.findings)
+        trial.convicted = sorted(sm for sms in report.faulty_sms.values() for sm in sms)
+        # Later evidence can withdraw a name, but an SM that was named once has been named.
+        named = {finding.sm for finding in report.findings if finding.sm is not None}
+        trial.named = sorted(named.union(trial.named, trial.convicted))
+        if report.findings and trial.steps_to_detection is None:
+            trial.steps_to_detection, trial.first_check = elapsed, report.findings[0].check
+        if trial.rightly_named and trial.steps_to_naming is None:
+            trial.steps_to_naming = elapsed
+        done = trial.planted and set(trial.planted) <= set(trial.convicted)
+        if done and trial.steps_to_conviction is None:
+            trial.steps_to_conviction = elapsed
+        return loss, usable
+
+    def _gradients(self) -> list[int]:
+        return _digest(p.grad for p in self._subject.model.parameters() if p.grad is not None)
+
+    def _reference(self, index: int) -> list[int]:
+        if index not in self._healthy_gradients:
+            with inject():
+                self._subject.backward(index)
+            self._healthy_gradients[index] = self._gradients()
+        return self._healthy_gradients[index]
+
+    def _train(self, faults: Sequence[Fault], active: range, trial: Trial | None) -> _Run:
+        """Protected if there is a ``trial`` to score. The weights are put back afterwards."""
+        subject, parameters = self._subject, list(self._subject.model.parameters())
+        optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+        losses, norms = [], []
+        with contextlib.ExitStack() as stack:
+            stack.callback(subject.model.zero_grad)
+            for parameter in parameters:
+                stack.callback(parameter.data.copy_, parameter.detach().clone())
+            if trial is not None:
+                checker = corechecker.protect(subject.model, on_fault="continue")
+                stack.enter_context(checker)
+            indices = _faulty_steps(faults, active, self._plan.training_steps)
+            for index in stack.enter_context(contextlib.closing(indices)):
+                if trial is None:
+                    loss, usable = subject.backward(index).item(), True
+                else:
+                    loss, usable = self._checked_step(trial, checker, index, active)
+                losses.append(loss)
+                if usable:
+                    norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
+                    optimizer.step()
+            stack.callback(subject.model.train)
+            subject.model.eval()
+            with inject(), torch.no_grad():
+                batches = range(self._plan.held_out_batches)
+                held_out = [subject.loss(index, held_out=True).item() for index in batches]
+            return _Run(losses, norms, held_out, _digest(parameters))
+
+
+def _faulty_steps(faults: Sequence[Fault], active: range, steps: int) -> Generator[int, None, None]:
+    """Counts steps, with the faults on in the active ones and corechecker's product in all."""
+    with inject(), contextlib.ExitStack() as burst:
+        for index in range(steps):
+            if index == active.start:
+                burst.enter_context(inject(*faults))
+            if index == active.stop:
+                burst.close()
+            yield index
+
+
+def _digest(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """A 64-bit hash of each tensor's bits, computed where the tensor is."""
+    sums = []
+    for tensor in tensors:
+        raw = tensor.detach().reshape(-1).view(torch.uint8)
+        words = torch.nn.functional.pad(raw, (0, -len(raw) % 8)).view(torch.int64)
+        mixed = torch.arange(len(words), device=words.device).mul_(_MIXER).bitwise_xor_(words)
+        for _ in range(2):
+            mixed.bitwise_xor_(mixed >> 32).mul_(_MIXER)
+        sums.append(mixed.sum())
+    return torch.stack(sums).tolist()
+
+
+def _finite(values: Sequence[float]) -> Losses:
+    return [value if math.isfinite(value) else None for value in values]

@@ -1,0 +1,129 @@
+"""How large a campaign is, and the order of its trials."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from eval.fault_models import CATALOGUE, FAULTS, RELATIVE
+
+ERROR_SIZES = ("1e-6", "1e-5", "1e-4", "3e-4", "1e-3", "2e-3", "1e-2", "3e-2", "1e-1", "3e-1", "1")
+"""Of one wrong element, as a share of its tile's RMS."""
+
+TARGETED = ("original", "below-limit", "store")
+"""The faults whose targets are counted in whole steps."""
+
+# In a tiny model these mostly change no stored bit, so their trials would run to the last step.
+_FAINT = (*list(RELATIVE)[:3], "low-bit-flip", "fp32-only")
+
+
+class Key(NamedTuple):
+    """Names a trial, and with the campaign's seed decides all that it draws."""
+
+    experiment: str
+    fault: str
+    number: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    batch: int = 1
+    tokens: int
+    replay_gemms: int = 16
+    most_steps: int = 20
+    healthy_steps: int
+    training_steps: int
+    held_out_batches: int = 4
+
+    replay_trials: int
+    """For each fault model and control."""
+
+    element_trials: int
+    """For each error size."""
+
+    step_trials: int
+    """For each of ``step_faults``; three times as many for the targeted ones."""
+
+    training_trials: int = 1
+    step_faults: tuple[str, ...] = tuple(FAULTS)
+    training_faults: tuple[str, ...] = ("burst", "bit-flip", "nan", "runs-of-four")
+
+    def trials(self) -> list[Key]:
+        """All trials, dealt so that a campaign that stops early has some of every kind."""
+        counts = {("replay", name): self.replay_trials for name in CATALOGUE if name != "burst"}
+        counts |= {("element", size): self.element_trials for size in ERROR_SIZES}
+        counts["steps", "no-fault"] = min(self.step_trials, 1)
+        for name in self.step_faults:
+            counts["steps", name] = self.step_trials * (3 if name in TARGETED else 1)
+        counts |= {("training", name): self.training_trials for name in self.training_faults}
+        keys = [Key(*kind, number) for kind, count in counts.items() for number in range(count)]
+        return sorted(keys, key=lambda key: (key.number + 0.5) / counts[key[:2]])
+
+
+SHAPING = (
+    "batch",
+    "tokens",
+    "replay_gemms",
+    "most_steps",
+    "healthy_steps",
+    "training_steps",
+    "held_out_batches",
+)
+"""The fields that change what a trial does. The others only say which trials there are."""
+
+PLANS = {
+    "tiny": Plan(
+        batch=2,
+        tokens=64,
+        healthy_steps=20,
+        training_steps=12,
+        replay_trials=10,
+        element_trials=50,
+        step_trials=1,
+        step_faults=tuple(name for name in FAULTS if name not in _FAINT),
+    ),
+    "short": Plan(
+        tokens=64,
+        healthy_steps=2,
+        training_steps=2,
+        held_out_batches=2,
+        replay_trials=3,
+        element_trials=30,
+        step_trials=1,
+        step_faults=("original",),
+        training_faults=("burst",),
+    ),
+    "full": Plan(
+        tokens=128,
+        healthy_steps=5,
+        training_steps=6,
+        replay_trials=40,
+        element_trials=300,
+        step_trials=1,
+    ),
+}
+
+
+def plan_for(name: str, *, on_gpu: bool) -> Plan:
+    """The sizes in PLANS are what the simulated device can afford. A GPU gets more."""
+    plan = PLANS[name]
+    if not on_gpu or name == "tiny":
+        return plan
+    if name == "short":
+        return replace(
+            plan,
+            tokens=1024,
+            training_steps=6,
+            replay_trials=10,
+            element_trials=100,
+            step_faults=TARGETED,
+        )
+    return replace(
+        plan,
+        batch=2,
+        tokens=1024,
+        healthy_steps=20,
+        training_steps=50,
+        held_out_batches=16,
+        element_trials=1000,
+        step_trials=10,
+        training_trials=3,
+    )

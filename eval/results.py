@@ -1,0 +1,69 @@
+"""results.json: all that a campaign measured, and the place from which it resumes."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eval.errors import UsageError
+from eval.files import replace_file
+from eval.trial import Trial
+
+FORMAT = "corechecker-evaluation"
+VERSION = 1
+
+
+@dataclass(kw_only=True)
+class Results:
+    settings: dict[str, Any]
+    """All that shapes a trial. Trials made under other settings are never mixed in."""
+
+    invocations: list[dict[str, Any]] = field(default_factory=list)
+    pending: int = 0
+    overhead: dict[str, Any] | None = None
+    trials: list[Trial] = field(default_factory=list)
+
+    def save(self, path: Path, summary: dict[str, Any]) -> None:
+        """``summary`` is for people and their scripts. Nothing reads it back."""
+        head = {"format": FORMAT, "version": VERSION, **vars(self), "summary": summary}
+        del head["trials"]
+        # A trial to a line, so that thousands of them can still be searched and compared.
+        lines = ",\n".join(f"  {json.dumps(vars(t), allow_nan=False)}" for t in self.trials)
+        opening = json.dumps(head, indent=1, allow_nan=False).removesuffix("\n}")
+        replace_file(path, f'{opening},\n "trials": [\n{lines}\n ]\n}}\n')
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        """Reads what ``save`` wrote, in this or any earlier release."""
+        advice = "It was left as it is: move it away, or give another --out."
+        try:
+            fields = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{path} cannot be read: {error}. {advice}") from error
+        if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+            raise UsageError(f'The "format" of {path} is not "{FORMAT}". {advice}')
+        if (version := fields.pop("version", None)) != VERSION:
+            raise UsageError(
+                f"{path} has format version {version!r}, and this harness reads version {VERSION}. "
+                + advice
+            )
+        fields.pop("summary", None)
+        try:
+            fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
+            return cls(**fields)
+        except (KeyError, TypeError) as error:
+            raise UsageError(f"{path} is damaged: {error!r}. {advice}") from error
+
+    @classmethod
+    def resume(cls, path: Path, settings: dict[str, Any]) -> "Results":
+        """The campaign that ``path`` holds, or a new one if there is no such file."""
+        if not path.exists():
+            return cls(settings=settings)
+        results = cls.load(path)
+        for name, value in settings.items():
+            if (before := results.settings.get(name)) != value:
+                raise UsageError(
+                    f"{path} holds another campaign: its {name} is {before!r}, not {value!r}. "
+                    "Repeat its command to resume it, or give another --out."
+                )
+        return results

@@ -1,0 +1,123 @@
+"""The model and the text that a campaign runs on."""
+
+import hashlib
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from eval.errors import UsageError
+from eval.models import MODELS, random_model
+
+ALWAYS_PRETRAINED = "smollm2-135m"
+CHARACTERS = 4_000_000
+"""More than any plan reads. The rest of a large data set is not tokenized."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    model: Any
+    where: torch.device
+    tokens: torch.Tensor
+    """The last tenth is held out."""
+
+    batch: int
+    length: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) < 10 * self.length:
+            raise UsageError(
+                f"The data has {len(self.tokens):,} tokens, and sequences of {self.length:,} need "
+                f"{10 * self.length:,}, a tenth of it held out. Give more text, or lower --tokens."
+            )
+
+    def ids(self, index: int, *, held_out: bool = False) -> torch.Tensor:
+        """The batch of step ``index``, the same in every run of a campaign."""
+        cut = len(self.tokens) - len(self.tokens) // 10
+        part = self.tokens[cut:] if held_out else self.tokens[:cut]
+        draw = random.Random(f"{self.seed} batch {index} {held_out}")
+        starts = [draw.randint(0, len(part) - self.length) for _ in range(self.batch)]
+        return torch.stack([part[start : start + self.length] for start in starts]).to(self.where)
+
+    def loss(self, index: int, *, held_out: bool = False) -> torch.Tensor:
+        ids = self.ids(index, held_out=held_out)
+        loss: torch.Tensor = self.model(input_ids=ids, labels=ids, use_cache=False).loss
+        return loss
+
+    def backward(self, index: int) -> torch.Tensor:
+        """The forward and backward pass of one step. Returns its loss."""
+        self.model.zero_grad()
+        torch.manual_seed(index)  # in case the model has dropout
+        loss = self.loss(index)
+        torch.autograd.backward(loss)
+        return loss.detach()
+
+
+def text_digest(documents: list[str]) -> str:
+    return hashlib.sha256(_joined(documents).encode()).hexdigest()[:16]
+
+
+def load(
+    name: str, weights: str, documents: list[str], where: torch.device
+) -> tuple[Any, torch.Tensor]:
+    """The bf16 model and the tokens. ``weights`` is "tiny", "random", a hub id or a folder.
+
+    Attention is eager, because that is made of GEMMs and is deterministic.
+    """
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    text = _joined(documents)
+    if weights in ("tiny", "random"):
+        model = random_model(name, where, tiny=weights == "tiny", attn_implementation="eager")
+        return model, torch.tensor(list(text.encode()))
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(weights)
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            weights, dtype=torch.bfloat16, attn_implementation="eager", output_loading_info=True
+        )
+    except Exception as error:  # the hub, safetensors and tokenizers each have errors of their own
+        offline = "" if name == ALWAYS_PRETRAINED else " --random-weights needs no download."
+        raise UsageError(
+            f"{weights} cannot be loaded ({type(error).__name__}: {error})\nFor a gated model, "
+            "accept its terms and run `hf auth login`. --weights DIR takes a folder with the model "
+            f"and its tokenizer, as save_pretrained writes them.{offline}"
+        ) from error
+    model, loading = loaded
+    if missing := sorted(loading["missing_keys"]):
+        raise UsageError(f"{weights} lacks {len(missing)} of its tensors, such as {missing[0]}.")
+    _require_shape(name, model.config, weights)
+    tokens = torch.tensor(tokenizer(text).input_ids, dtype=torch.int64)
+    if len(tokens) < len(text) // 100:
+        raise UsageError(f"{weights} has no usable tokenizer. Save it into the same folder.")
+    return model.to(where).train(), tokens
+
+
+def weights_of(name: str, *, tiny: bool, folder: Path | None, random_weights: bool) -> str:
+    """What the command's options mean for ``load``."""
+    if random_weights and name == ALWAYS_PRETRAINED:
+        raise UsageError(f"{name} always runs with its real weights. Leave out --random-weights.")
+    shrunk = tiny and name != ALWAYS_PRETRAINED
+    if folder is None:
+        return "tiny" if shrunk else "random" if random_weights else str(MODELS[name]["hub_id"])
+    if shrunk:
+        raise UsageError("--weights needs --scale full: a tiny model has random weights.")
+    if not (folder := folder.expanduser()).is_dir():
+        raise UsageError(f"--weights {folder} is not a folder.")
+    return str(folder) if folder.is_absolute() else f"./{folder}"
+
+
+def _require_shape(name: str, config: Any, weights: str) -> None:
+    """Results are filed under ``name``, so they must not come from another model."""
+    for field in ("model_type", "hidden_size", "num_hidden_layers"):
+        if (found := getattr(config, field, None)) != (wanted := MODELS[name]["config"][field]):
+            raise UsageError(
+                f"{weights} is not {name}: its {field} is {found}, not {wanted}. Check --model."
+            )
+
+
+def _joined(documents: list[str]) -> str:
+    return "\n\n".join(documents)[:CHARACTERS]

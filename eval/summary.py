@@ -1,0 +1,146 @@
+"""From trials to rates, with 95% confidence intervals."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from scipy import stats
+
+from eval.fault_models import CATALOGUE, CONTROLS
+from eval.plan import ERROR_SIZES
+from eval.trial import METHODS, RUNS, Trial
+
+CONFIDENCE = 0.95
+EXPERIMENTS = ("replay", "element", "steps", "training")
+
+
+@dataclass(frozen=True)
+class Rate:
+    """``low`` and ``high`` are Clopper and Pearson's exact interval."""
+
+    count: int
+    of: int
+    low: float
+    high: float
+
+    @property
+    def share(self) -> float:
+        return self.count / self.of
+
+    def __str__(self) -> str:
+        if not self.of:
+            return "no trials"
+        return f"{self.count:,} of {self.of:,} ({self.low:.1%} to {self.high:.1%})"
+
+
+def rate(outcomes: Iterable[object]) -> Rate:
+    truths = [bool(outcome) for outcome in outcomes]
+    count, total, tail = sum(truths), len(truths), (1 - CONFIDENCE) / 2
+    low = stats.beta.ppf(tail, count, total - count + 1) if count else 0
+    high = stats.beta.isf(tail, count + 1, total - count) if count < total else 1
+    return Rate(count, total, float(low), float(high))
+
+
+@dataclass(frozen=True)
+class Mean:
+    """``margin`` is half of Student's interval, which one value does not have."""
+
+    value: float
+    margin: float | None
+    of: int
+
+
+def mean(values: Iterable[float | None]) -> Mean | None:
+    """Of the values that are not None."""
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return Mean(known[0], None, 1) if known else None
+    factor = stats.t.isf((1 - CONFIDENCE) / 2, len(known) - 1)
+    margin = float(factor * statistics.stdev(known) / len(known) ** 0.5)
+    return Mean(statistics.fmean(known), margin, len(known))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """The trials of one fault in one experiment.
+
+    A fault's rates are over its trials that changed a stored bit, and a control's are over all.
+    """
+
+    experiment: str
+    fault: str
+    trials: int
+    changed: int
+    detected: dict[str, Rate]
+    right_sm: Rate
+    convicted: Rate
+    exact: Rate
+    healthy_sm_named: Rate  # always over all trials
+    suspected: Rate  # likewise
+    tiles_repaired: int
+    repaired_per_trial: Mean | None
+    steps_to_detection: Mean | None
+    steps_to_conviction: Mean | None
+    problems: int
+
+
+def groups(trials: Sequence[Trial]) -> list[Group]:
+    order = [*CATALOGUE, *ERROR_SIZES]
+    grouped: dict[tuple[str, str], list[Trial]] = {}
+    for trial in sorted(
+        trials, key=lambda t: (EXPERIMENTS.index(t.experiment), order.index(t.fault))
+    ):
+        grouped.setdefault((trial.experiment, trial.fault), []).append(trial)
+    return [_group(*kind, members) for kind, members in grouped.items()]
+
+
+def _group(experiment: str, fault: str, trials: list[Trial]) -> Group:
+    counted = [trial for trial in trials if trial.changed or fault in CONTROLS]
+
+    def among_planted(test: Callable[[Trial], object]) -> Rate:
+        return rate(test(trial) for trial in counted if trial.planted)
+
+    return Group(
+        experiment=experiment,
+        fault=fault,
+        trials=len(trials),
+        changed=sum(trial.changed for trial in trials),
+        detected={
+            method: rate(trial.detected[method] for trial in counted)
+            for method in METHODS
+            if method in trials[0].detected
+        },
+        right_sm=among_planted(lambda trial: trial.rightly_named),
+        convicted=among_planted(lambda trial: trial.convicted == trial.planted),
+        exact=among_planted(lambda trial: trial.exact),
+        healthy_sm_named=rate(trial.wrongly_named for trial in trials),
+        suspected=rate(trial.suspected for trial in trials if trial.suspected is not None),
+        tiles_repaired=sum(trial.repaired for trial in trials),
+        repaired_per_trial=mean(trial.repaired for trial in counted),
+        steps_to_detection=mean(trial.steps_to_detection for trial in trials),
+        steps_to_conviction=mean(trial.steps_to_conviction for trial in trials),
+        problems=sum(trial.problem is not None for trial in trials),
+    )
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """One run's held-out loss over the batches. Both means are None if any is not finite."""
+
+    fault: str
+    number: int
+    run: str
+    loss: Mean | None
+    over_healthy: Mean | None  # batch by batch
+
+
+def held_out(trials: Sequence[Trial]) -> list[HeldOut]:
+    rows = []
+    for trial in trials:
+        for run in RUNS if trial.held_out else ():
+            pairs = list(zip(trial.held_out[run], trial.held_out["healthy"], strict=True))
+            gaps = [mine - its for mine, its in pairs if mine is not None and its is not None]
+            loss = None if None in trial.held_out[run] else mean(trial.held_out[run])
+            gap = mean(gaps) if len(gaps) == len(pairs) else None
+            rows.append(HeldOut(trial.fault, trial.number, run, loss, gap))
+    return rows

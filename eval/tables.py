@@ -1,0 +1,55 @@
+"""The CSV files in eval/results, which hold the latest measurements made on real GPUs."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from eval.errors import UsageError
+from eval.files import claimed, replace_file
+
+FOLDER = Path(__file__).with_name("results")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: tuple[str, ...]
+    key: tuple[str, ...]
+
+    def merge(self, rows: Iterable[Mapping[str, object]], out: Path) -> None:
+        """Puts ``rows`` in place of those with their keys, and copies the table to ``out``."""
+        path = FOLDER / self.name
+        new = [{column: str(row[column]) for column in self.columns} for row in rows]
+        with claimed(FOLDER, wait=True):
+            merged = {tuple(row[c] for c in self.key): row for row in (*self._read(path), *new)}
+            text = io.StringIO()
+            writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(merged.values())
+            replace_file(out / self.name, text.getvalue())
+            replace_file(path, text.getvalue())
+
+    def _read(self, path: Path) -> list[dict[str, str]]:
+        if not path.exists():
+            return []
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            reader = csv.reader(file)
+            rows = [(reader.line_num, row) for row in reader if any(row)]
+        for index, (line, row) in enumerate(rows):
+            if len(row) != len(self.columns) or (index == 0 and tuple(row) != self.columns):
+                raise UsageError(
+                    f"{path}, line {line}: the columns must be {','.join(self.columns)}. The file "
+                    "was left as it is: mend it, or restore it from git."
+                )
+        return [dict(zip(self.columns, row, strict=True)) for _, row in rows[1:]]
+
+
+OVERHEAD = Table(
+    "overhead.csv", ("gpu", "commit", "model", "mode", "overhead"), key=("gpu", "model", "mode")
+)
+
+COUNTS = ("trials", "changed", "detected", "right_sm", "healthy_sm_named", "tiles_repaired")
+_CAMPAIGN = ("model", "weights", "plan", "experiment", "fault")
+DETECTION = Table("detection.csv", ("gpu", "commit", *_CAMPAIGN, *COUNTS), key=("gpu", *_CAMPAIGN))

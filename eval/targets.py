@@ -1,0 +1,112 @@
+"""What the detector is held to."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from eval.summary import Rate, rate
+from eval.trial import Trial
+
+TRIALS = 1000
+TILE_ROWS = 10**7
+ELEMENT_SIZE = "2e-3"
+DEEPEST = 2048
+AUDIT_STEPS = 20
+
+Status = Literal["met", "missed", "too few trials", "no target"]
+
+
+@dataclass(frozen=True)
+class Target:
+    text: str
+    measured: str
+    status: Status
+
+
+def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
+    """A ``tiny`` model gives an SM a few tiles a step, so only the safety targets hold for it."""
+
+    def at_least(share: float | None, text: str, outcomes: Iterable[object]) -> Target:
+        measured = rate(outcomes)
+        status = "no target" if tiny or share is None else _status(measured, share)
+        return Target(text, str(measured), status)
+
+    def of(experiment: str, *faults: str) -> list[Trial]:
+        return [
+            t for t in trials if t.experiment == experiment and (not faults or t.fault in faults)
+        ]
+
+    # One wrong element is a short trial, so those add no credit towards the thousand.
+    whole = sum(trial.experiment != "element" for trial in trials)
+    accusing = rate(trial.wrongly_named for trial in trials)
+    healthy = [trial for trial in trials if trial.fault == "no-fault"]
+    rows, alarms = sum(t.tile_rows for t in healthy), sum(t.found for t in healthy)
+    problems = sum(trial.problem is not None for trial in trials)
+    planted = [trial for trial in of("replay") if trial.planted]
+    elements = [
+        trial
+        for trial in of("element", ELEMENT_SIZE)
+        if trial.precision == "bf16" and (trial.depth or 0) <= DEEPEST
+    ]
+    return [
+        Target(
+            f"No healthy SM is named in {TRIALS:,} trials",
+            f"named in {accusing}",
+            _never(accusing.count, enough=whole >= TRIALS),
+        ),
+        Target(
+            f"No finding in {TILE_ROWS:,} healthy tile rows",
+            f"{alarms} trials with findings, in {rows:,} rows",
+            _never(alarms, enough=rows >= TILE_ROWS),
+        ),
+        Target(
+            "Every trial gets a verdict",
+            f"{problems} could not be checked",
+            _never(problems, enough=bool(trials)),
+        ),
+        at_least(
+            0.99,
+            "The right SM in 99% of trials with errors over the limit in two or more GEMMs",
+            (trial.rightly_named for trial in planted if trial.gemms_over_rounding >= 2),
+        ),
+        at_least(
+            None,
+            "The same, also counting fainter errors that tipped a rounding by more than the limit",
+            (trial.rightly_named for trial in planted if trial.gemms_over_limit >= 2),
+        ),
+        at_least(
+            1,
+            "The original's pattern is traced to its SM within one checked step",
+            (trial.steps_to_naming == 1 for trial in of("steps", "original", "burst")),
+        ),
+        at_least(
+            0.9,
+            "One wrong element of 0.2% of the tile's RMS fails the checksum 90% of the time "
+            f"(bf16, K up to {DEEPEST:,})",
+            (trial.suspected for trial in elements),
+        ),
+        at_least(
+            0.9,
+            "Such an element gives a finding 90% of the times that it changes a stored bit",
+            (trial.found for trial in elements if trial.changed),
+        ),
+        at_least(
+            1,
+            "A persistent fault below the limit, or in the cast and store, is found within "
+            f"{AUDIT_STEPS} steps",
+            (
+                trial.steps_to_detection is not None and trial.steps_to_detection <= AUDIT_STEPS
+                for trial in of("steps", "below-limit", "store")
+            ),
+        ),
+    ]
+
+
+def _never(count: int, *, enough: bool) -> Status:
+    return "missed" if count else "met" if enough else "too few trials"
+
+
+def _status(measured: Rate, share: float) -> Status:
+    if measured.of and measured.share >= share:
+        return "met"
+    return "missed" if measured.high < share else "too few trials"

@@ -1,0 +1,217 @@
+"""Times training steps under each mode of protection, in blocks between unprotected ones.
+
+The clock waits for the GPU only at the ends of a block. So a mode pays for its own waits, and an
+unprotected run keeps its lead over the GPU.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+import corechecker
+from corechecker.devices import open_device
+from corechecker.faults import Fault, inject
+from eval.rivals import has_sdcguard
+
+BLOCK = 3
+"""The fewest steps in a timed block."""
+
+CONVICTION_TRIES = 20
+CONVICTION_ROWS = 4096
+"""Of a square product that gives every SM a tile."""
+
+
+class Meter:
+    """The clock and the memory of a GPU."""
+
+    def __init__(self, where: torch.device) -> None:
+        self._where = where
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def now(self) -> float:
+        """The clock, once the GPU is idle."""
+        torch.cuda.synchronize(self._where)
+        return self.clock()
+
+    def peak(self) -> int:
+        """The most bytes allocated since the last call."""
+        peak = torch.cuda.max_memory_allocated(self._where)
+        torch.cuda.reset_peak_memory_stats(self._where)
+        return peak
+
+
+class Workload:
+    """Optimizer steps with fused AdamW, on one batch of random tokens."""
+
+    def __init__(self, model: Any, batch: int, tokens: int) -> None:
+        self.model, self.micro_batches = model, 1
+        self.ids = torch.randint(model.config.vocab_size, (batch, tokens), device=model.device)
+        self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def step(self, protection: AbstractContextManager[object]) -> None:
+        self._optimizer.zero_grad()
+        with protection:
+            for ids in self.ids.chunk(self.micro_batches):
+                self.model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        self._optimizer.step()
+
+
+class Guard(NamedTuple):
+    """A mode while it is on."""
+
+    step: Callable[[], AbstractContextManager[object]]
+    checks: Callable[[], int] | None = None
+    """Counts the checked steps, if only some are."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    open: Callable[[Any], AbstractContextManager[Guard]]
+    settling: int = 1
+    """The fewest steps that run before the timing starts."""
+
+    steps: int = 1 + BLOCK
+    """A guess at all its steps, by which to decide whether it fits."""
+
+
+class UnmeasurableError(Exception):
+    """Says why a mode is skipped."""
+
+
+@contextlib.contextmanager
+def _protected(model: Any, **options: Any) -> Iterator[Guard]:
+    with corechecker.protect(model, **options) as checker:
+        yield Guard(checker.step, lambda: checker.report().steps_checked)
+
+
+@contextlib.contextmanager
+def _quarantined(model: Any) -> Iterator[Guard]:
+    sms = open_device(model.device).sms
+    fault = Fault(sm=sms[len(sms) // 2], bit=28)
+    x = torch.randn(CONVICTION_ROWS, 128, device=model.device, dtype=torch.bfloat16)
+    with corechecker.protect(model, on_fault="continue") as checker:
+        for _ in range(CONVICTION_TRIES):
+            with warnings.catch_warnings(action="ignore"), inject(fault), checker.step():
+                torch.mm(x, x.T)
+            if checker.report().faulty_sms:
+                break
+        if list(checker.report().faulty_sms.values()) != [[fault.sm]]:
+            raise UnmeasurableError(f"the fault on SM {fault.sm} did not get it convicted")
+        del x
+        yield Guard(checker.step)
+
+
+@contextlib.contextmanager
+def _sdcguard(model: Any) -> Iterator[Guard]:
+    if not has_sdcguard():
+        raise UnmeasurableError("not installed")
+    import sdcguard
+
+    guard, steps = sdcguard.SDCGuard(every=1).protect(model), itertools.count()
+    try:
+        yield Guard(lambda: guard.on_step(next(steps)))
+    finally:
+        guard.unprotect()
+
+
+UNPROTECTED = Mode(lambda model: contextlib.nullcontext(Guard(contextlib.nullcontext)))
+
+MODES = {
+    "every=1": Mode(functools.partial(_protected, every=1)),
+    "quarantined": Mode(_quarantined),
+    "budget=0.01": Mode(functools.partial(_protected, budget=0.01), settling=20, steps=40),
+    "sdcguard": Mode(_sdcguard),
+    "every=10": Mode(functools.partial(_protected, every=10), steps=11),
+}
+"""In the order in which they get their turn."""
+
+
+class _Block(NamedTuple):
+    step_s: float
+    steps: int
+    peak: int
+
+
+def _time_block(workload: Workload, mode: Mode, meter: Meter, deadline: float) -> _Block:
+    with mode.open(workload.model) as guard:
+
+        def run(fewest: int) -> int:
+            """Ends on a checked step, so that a block holds whole intervals."""
+            steps, checked = 0, False
+            while steps < fewest or not checked:
+                if meter.clock() > deadline:
+                    raise UnmeasurableError("out of time")
+                before = guard.checks and guard.checks()
+                workload.step(guard.step())
+                steps, checked = steps + 1, not guard.checks or guard.checks() != before
+            return steps
+
+        run(mode.settling)
+        meter.peak()
+        started = meter.now()
+        steps = run(BLOCK)
+        return _Block((meter.now() - started) / steps, steps, meter.peak())
+
+
+def compare(
+    workload: Workload,
+    modes: Mapping[str, Mode],
+    meter: Meter,
+    deadline: float,
+    rounds: int = 9,
+) -> dict[str, Any]:
+    """Gives each mode a block in turn, and compares it with the unprotected blocks beside it."""
+    baselines = [_time_block(workload, UNPROTECTED, meter, math.inf)]
+    samples: dict[str, list[tuple[_Block, float]]] = {name: [] for name in modes}
+    refused: dict[str, str] = {}
+    for _, (name, mode) in itertools.product(range(rounds), modes.items()):
+        closing = UNPROTECTED.steps * baselines[-1].step_s
+        if name in refused or meter.now() + mode.steps * baselines[-1].step_s + closing > deadline:
+            continue
+        try:
+            block = _time_block(workload, mode, meter, deadline - closing)
+        except UnmeasurableError as reason:
+            refused[name] = str(reason)
+            continue
+        except torch.OutOfMemoryError:
+            refused[name] = "out of memory"
+            continue
+        baselines.append(_time_block(workload, UNPROTECTED, meter, math.inf))
+        beside = statistics.mean(each.step_s for each in baselines[-2:])
+        samples[name].append((block, block.step_s / beside - 1))
+    peak = max(block.peak for block in baselines)
+    return {
+        "unprotected_step_s": _spread([block.step_s for block in baselines]),
+        "unprotected_peak_bytes": peak,
+        "modes": {
+            name: {
+                "overhead": _spread([overhead for _, overhead in taken]),
+                "steps": sum(block.steps for block, _ in taken),
+                "extra_peak_bytes": max(block.peak for block, _ in taken) - peak,
+            }
+            for name, taken in samples.items()
+            if taken
+        },
+        "skipped": {name: refused.get(name, "out of time") for name in modes if not samples[name]},
+    }
+
+
+def _spread(values: list[float]) -> dict[str, float]:
+    return {
+        "median": statistics.median(values),
+        "lowest": min(values),
+        "highest": max(values),
+        "blocks": len(values),
+    }

@@ -1,0 +1,70 @@
+"""The record of one trial."""
+
+from dataclasses import dataclass, field
+
+from eval.plan import Key
+
+OURS = "corechecker"
+METHODS = {
+    OURS: "corechecker",
+    "sdcguard": "sdcguard",
+    "watch": "NaN and loss watch",
+    "threshold": "Threshold of 1e5",
+}
+RUNS = ("healthy", "faulty", "protected")
+
+Losses = list[float | None]
+"""None stands for a loss that is not finite, which JSON cannot hold."""
+
+
+@dataclass(kw_only=True)
+class Trial:
+    """docs/evaluation.md describes every field. An experiment fills in those that it measures."""
+
+    experiment: str
+    fault: str
+    number: int
+    planted: list[int] = field(default_factory=list)
+    named: list[int] = field(default_factory=list)
+    convicted: list[int] = field(default_factory=list)
+    changed: bool = False
+    detected: dict[str, bool] = field(default_factory=dict)
+    repaired: int = 0
+    exact: bool | None = None
+    problem: str | None = None
+    tile_rows: int = 0
+
+    gemms_changed: int = 0
+    gemms_over_limit: int = 0
+    gemms_over_rounding: int = 0
+
+    precision: str | None = None
+    depth: int | None = None
+    suspected: bool | None = None
+
+    steps: int = 0
+    steps_to_detection: int | None = None
+    steps_to_naming: int | None = None
+    steps_to_conviction: int | None = None
+    first_check: str | None = None
+
+    watch_false_alarm: bool | None = None
+    losses: dict[str, Losses] = field(default_factory=dict)
+    held_out: dict[str, Losses] = field(default_factory=dict)
+
+    @property
+    def key(self) -> Key:
+        return Key(self.experiment, self.fault, self.number)
+
+    @property
+    def found(self) -> bool:
+        return self.detected[OURS]
+
+    @property
+    def wrongly_named(self) -> set[int]:
+        return set(self.named) - set(self.planted)
+
+    @property
+    def rightly_named(self) -> bool:
+        """Every planted SM was named, and no other."""
+        return bool(self.planted) and set(self.named) == set(self.planted)

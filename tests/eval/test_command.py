@@ -1,0 +1,188 @@
+import csv
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from eval import __main__ as command
+from eval import outputs, rivals, subject
+from eval.campaign import Campaign
+from eval.errors import UsageError
+from eval.files import claimed
+from eval.models import MODELS, config_of, random_model
+from eval.plan import PLANS, Key, Plan
+from eval.results import Results
+
+ROOT = Path(__file__).parents[2]
+FIXTURE = ROOT / "tests" / "fixtures" / "eval-results-v1.json"
+KEYS = [Key("replay", "nan", 0), Key("element", "1", 0), Key("steps", "sign", 0)]
+
+
+@pytest.fixture
+def evaluate(tmp_path, monkeypatch, small_plan):
+    """Runs the command on a campaign of three trials."""
+    monkeypatch.setitem(PLANS, "tiny", small_plan)
+    monkeypatch.setattr(Plan, "trials", lambda self: KEYS)
+
+    def run(*arguments, out=tmp_path):
+        return command.main(
+            ["--model", "llama3.2-1b", "--scale", "tiny", "--out", str(out), *arguments]
+        )
+
+    return run
+
+
+@pytest.fixture
+def no_page(monkeypatch):
+    monkeypatch.setattr("eval.report.render", lambda *_: "")
+
+
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize("name", [name for name in MODELS if name != subject.ALWAYS_PRETRAINED])
+def test_every_architecture_runs(evaluate, tmp_path, table_folder, name):
+    assert evaluate("--model", name) == 0
+    results = Results.load(tmp_path / "results.json")
+    assert [trial.key for trial in results.trials] == KEYS
+    assert results.trials[-1].convicted == results.trials[-1].planted
+    assert results.trials[-1].exact
+    assert results.settings["simulated"]
+    assert results.overhead is None
+    assert not table_folder.exists()
+
+
+@pytest.mark.usefixtures("no_page")
+def test_a_stopped_campaign_resumes_to_the_same_results(evaluate, tmp_path, monkeypatch):
+    ran, run = [], Campaign.run
+
+    def stopping(self, key):
+        ran.append(key)
+        if len(ran) == 2:
+            raise KeyboardInterrupt
+        return run(self, key)
+
+    monkeypatch.setattr(Campaign, "run", stopping)
+    assert evaluate() == command.INTERRUPTED
+    assert Results.load(tmp_path / "results.json").pending == 2
+    assert evaluate() == 0
+    assert ran == [*KEYS[:2], *KEYS[1:]]
+    assert evaluate(out=tmp_path / "whole") == 0
+    resumed, whole = (Results.load(out / "results.json") for out in (tmp_path, tmp_path / "whole"))
+    assert (resumed.trials, resumed.pending, len(resumed.invocations)) == (whole.trials, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"seed": 0', '"seed": 5', "its seed is 5, not 0"),
+        ('"version": 1', '"version": 2', "format version 2"),
+        ("corechecker-evaluation", "other", '"format"'),
+        ('"trials": [', '"trials": [{', "cannot be read"),
+        ('"trials": [', '"trials": [{},', "is damaged"),
+    ],
+)
+def test_other_results_are_never_overwritten(evaluate, tmp_path, capsys, old, new, message):
+    (tmp_path / "results.json").write_text(text := FIXTURE.read_text().replace(old, new))
+    assert evaluate() == 2
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "results.json").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--weights", "."], "needs --scale full"),
+        (["--scale", "full", "--weights", "nowhere"], "is not a folder"),
+        (["--model", "smollm2-135m", "--random-weights"], "always runs with its real weights"),
+        (["--tokens", "1000000"], "Give more text"),
+        (["--out", __file__], "cannot be used as a folder"),
+    ],
+)
+def test_bad_options_are_explained(evaluate, capsys, arguments, message):
+    assert evaluate(*arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_two_campaigns_cannot_share_a_folder(evaluate, tmp_path, capsys):
+    with claimed(tmp_path):
+        assert evaluate() == 2
+    assert "Another evaluation" in capsys.readouterr().err
+
+
+def test_a_missing_rival_is_said_to_be_missing(evaluate, tmp_path, monkeypatch, capsys):
+    for module in (command, rivals):
+        monkeypatch.setattr(module, "has_sdcguard", lambda: False)
+    assert evaluate() == 0
+    assert "sdcguard: not installed" in capsys.readouterr().out
+    assert '<td class="none">not installed</td>' in (tmp_path / "report.html").read_text()
+
+
+def test_weights_from_a_folder(tmp_path, monkeypatch):
+    tokenizers, transformers = pytest.importorskip("tokenizers"), subject.transformers
+    saved = random_model("qwen3-1.7b", torch.device("cpu"), tiny=True)
+    saved.save_pretrained(tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+
+    def load():
+        return subject.load("qwen3-1.7b", str(tmp_path), ["abba"], torch.device("cpu"))
+
+    with pytest.raises(UsageError, match=r"is not qwen3-1\.7b: its hidden_size is 64"):
+        load()
+    monkeypatch.setitem(MODELS, "qwen3-1.7b", {"config": saved.config.to_dict()})
+    model, tokens = load()
+    assert tokens.tolist() == [0, 1, 1, 0]
+    assert torch.equal(model.lm_head.weight, saved.lm_head.weight)
+
+
+def test_smollm2_has_its_published_size():
+    with torch.device("meta"):
+        model = subject.transformers.AutoModelForCausalLM.from_config(config_of("smollm2-135m"))
+    assert model.num_parameters() == MODELS["smollm2-135m"]["parameters"]
+
+
+def test_version_1_opens_as_a_page_that_needs_nothing_else(tmp_path):
+    results = Results.load(FIXTURE)
+    assert {trial.experiment for trial in results.trials} == set(outputs.summary.EXPERIMENTS)
+    results.invocations[0]["command"] += " --data <script>&.txt"
+    assert outputs.publish(results, tmp_path) == 0
+    page = (tmp_path / "report.html").read_text()
+    assert "--data &lt;script&gt;&amp;.txt" in page
+    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/svg"] * 4
+    assert "Nothing on this page was measured on a GPU" in page
+    assert "The simulator's time says nothing" in page
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert saved["trials"] == json.loads(FIXTURE.read_text())["trials"]
+
+
+def test_a_gpu_campaign_is_recorded_and_a_wrong_name_fails_it(tmp_path, table_folder):
+    results = Results.load(FIXTURE)
+    results.settings |= {"simulated": False, "hardware": "stand-in", "weights": "random"}
+    spread = {"median": 0.125, "lowest": 0.1, "highest": 0.2, "blocks": 3}
+    results.overhead = {
+        **{"batch": 8, "tokens": 1024, "micro_batches": 1, "attention": "sdpa"},
+        "unprotected_step_s": spread,
+        "unprotected_peak_bytes": 2**30,
+        "modes": {"every=1": {"overhead": spread, "steps": 9, "extra_peak_bytes": 2**21}},
+        "skipped": {"sdcguard": "not installed"},
+        "split_s": {"unprotected": {"head": 0.01}, "every=1": {"head": 0.013}},
+    }
+    results.trials = [trial for trial in results.trials if trial.experiment == "replay"][:1]
+    results.trials[0].named.append(results.trials[0].planted[0] ^ 1)
+    assert outputs.publish(results, tmp_path) == 1
+    (row,) = csv.DictReader((table_folder / "detection.csv").read_text().splitlines())
+    assert (row["gpu"], row["right_sm"], row["healthy_sm_named"]) == ("stand-in", "0", "1")
+    page = (tmp_path / "report.html").read_text()
+    assert all(text in page for text in ("+12.50%", "+2 MiB", "+3.0 ms", "on stand-in"))
+
+
+@pytest.mark.parametrize("family", ["llama3_2", "gemma3", "qwen3", "gemma2"])
+def test_scripts_pass_their_arguments_on(tmp_path, family):
+    script, environment = ROOT / "eval" / f"eval_{family}.sh", {**os.environ, "PYTHON": "echo"}
+    said = subprocess.check_output([script, "--out", "x"], env=environment, cwd=tmp_path, text=True)
+    assert said.startswith(f"-m eval --model {family.replace('_', '.')}-")
+    assert said.split()[3] in MODELS
+    assert said.endswith(" --out x\n")

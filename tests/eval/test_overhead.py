@@ -1,0 +1,214 @@
+"""The measuring code, on a clock that the tests move. Nothing here is timed."""
+
+import contextlib
+import json
+import math
+import types
+
+import pytest
+import torch
+
+from eval import overhead, provenance, split, tables, timing
+from eval.errors import UsageError
+from eval.models import random_model
+from eval.timing import MODES, Guard, Mode, Workload, compare
+
+CPU = torch.device("cpu")
+
+
+class Bench:
+    """A workload and its meter. An unprotected step takes one second, plus ``drift`` a step."""
+
+    model = None
+
+    def __init__(self, drift=0.0):
+        self.time, self.pace, self.drift, self.bytes = 0.0, 1.0, drift, 0
+
+    def step(self, protection):
+        self.bytes = max(self.bytes, 100)
+        with protection:
+            self.time += self.pace
+        self.pace += self.drift
+
+    def now(self):
+        return self.time
+
+    clock = now
+
+    def peak(self):
+        peak, self.bytes = self.bytes, 0
+        return peak
+
+    def mode(self, every, cost, **options):
+        @contextlib.contextmanager
+        def open_(model):
+            counts = {"steps": 0, "checks": 0}
+
+            def step():
+                if counts["steps"] % every == 0:
+                    self.time += cost * self.pace + (0 if counts["checks"] else 50)  # compiling
+                    counts["checks"] += 1
+                    self.bytes = 130
+                counts["steps"] += 1
+                return contextlib.nullcontext()
+
+            yield Guard(step, lambda: counts["checks"])
+
+        return Mode(open_, **options)
+
+
+@pytest.mark.parametrize("drift", [0, 1e-4])
+def test_overhead_is_over_whole_intervals_whatever_the_drift(drift):
+    bench = Bench(drift)
+    modes = {"all": bench.mode(1, 0.2), "some": bench.mode(7, 0.14, settling=20)}
+    measured = compare(bench, modes, bench, math.inf, rounds=3)["modes"]
+    assert measured["all"]["overhead"]["median"] == pytest.approx(0.2, abs=2e-3)
+    assert measured["some"]["overhead"]["median"] == pytest.approx(0.02, abs=2e-3)
+    assert (measured["some"]["steps"], measured["some"]["overhead"]["blocks"]) == (21, 3)
+    assert measured["all"]["extra_peak_bytes"] == 30
+
+
+def test_what_does_not_fit_is_skipped_and_said(monkeypatch):
+    bench = Bench()
+    monkeypatch.setattr(timing, "has_sdcguard", lambda: False)
+    modes = {
+        "long": bench.mode(1, 0, steps=500),
+        "sdcguard": MODES["sdcguard"],
+        "short": bench.mode(1, 0),
+        "longer than it said": bench.mode(1000, 0),
+    }
+    measured = compare(bench, modes, bench, deadline=200)
+    assert list(measured["modes"]) == ["short"]
+    assert measured["skipped"] == {
+        "long": "out of time",
+        "sdcguard": "not installed",
+        "longer than it said": "out of time",
+    }
+    assert bench.time <= 200
+
+
+@pytest.fixture
+def workload():
+    return Workload(random_model("qwen3-1.7b", CPU, tiny=True), 2, 8)
+
+
+@pytest.mark.parametrize(("name", "checked"), [("every=1", 2), ("every=10", 1), ("budget=0.01", 1)])
+def test_modes_check_what_they_say(workload, name, checked):
+    with MODES[name].open(workload.model) as guard:
+        workload.step(guard.step())
+        workload.step(guard.step())
+        assert guard.checks() == checked
+
+
+def test_quarantine_is_measured_without_the_fault(workload, monkeypatch):
+    monkeypatch.setattr(timing, "CONVICTION_ROWS", 512)
+    with MODES["quarantined"].open(workload.model) as guard:
+        checker = guard.step.__self__
+        before = checker.report()
+        workload.step(guard.step())
+    assert before.faulty_sms == {"simulated-0": [66]}
+    assert checker.report().findings == before.findings
+    assert checker.report().steps_checked == before.steps_checked + 1
+
+
+def test_sdcguard_checks_each_step_and_leaves_the_model(workload):
+    pytest.importorskip("sdcguard")
+    head = workload.model.lm_head
+    with MODES["sdcguard"].open(workload.model) as guard:
+        workload.step(guard.step())
+        stats = head._sdcguard_guard.stats
+        once = stats["checked"]
+        workload.step(guard.step())
+    assert stats["checked"] == 2 * once > 0
+    assert not hasattr(head, "_sdcguard_guard")
+
+
+def stamp_at(milliseconds):
+    return types.SimpleNamespace(
+        at=milliseconds,
+        elapsed_time=lambda end: end.at - milliseconds,
+        synchronize=lambda: None,
+    )
+
+
+def test_split_charges_both_passes_to_their_part(workload):
+    clock = [0]
+
+    def spend(milliseconds):
+        def hook(*_):
+            clock[0] += milliseconds
+
+        return hook
+
+    layer = workload.model.model.layers[0]
+    costs = {layer.self_attn.k_proj: 1, layer.mlp.up_proj: 10, layer.input_layernorm: 1000}
+    for module, cost in costs.items():
+        module.register_forward_hook(spend(cost))
+        module.weight.register_hook(spend(2 * cost))
+    workload.model.lm_head.register_forward_hook(spend(100))
+    seconds = split.split(workload, timing.UNPROTECTED, lambda: stamp_at(clock[0]))
+    assert seconds == pytest.approx({"attention": 0.003, "MLP": 0.03, "head": 0.1, "rest": 3})
+
+
+def test_without_a_gpu_nothing_is_written(tmp_path, table_folder, capsys):
+    assert overhead.main(["--out", str(tmp_path / "out")]) == 2
+    assert "no GPU" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+    assert not table_folder.exists()
+
+
+def test_the_command_records_what_fits_in_memory(tmp_path, table_folder, monkeypatch, capsys):
+    bench, step = Bench(), Workload.step
+
+    def cramped(self, protection):
+        if self.micro_batches < 2 or self.model.config.model_type == "gemma2":
+            raise torch.OutOfMemoryError
+        step(self, protection)
+        bench.time += 1 if isinstance(protection, contextlib.nullcontext) else 1.25
+
+    monkeypatch.setattr(Workload, "step", cramped)
+    monkeypatch.setattr(provenance, "best_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(provenance, "hardware", lambda where: "stand-in")
+    monkeypatch.setattr(overhead, "time", types.SimpleNamespace(monotonic=bench.now))
+    monkeypatch.setattr(
+        overhead, "random_model", lambda name, _: random_model(name, CPU, tiny=True)
+    )
+    monkeypatch.setattr(overhead, "Meter", lambda where: bench)
+    monkeypatch.setattr(overhead, "TOKENS", 2)
+    models = ["--models", "gemma2-2b", "llama3.2-1b"]
+    assert overhead.main(["--out", str(tmp_path), "--seconds", "17", *models]) == 0
+    record = json.loads((tmp_path / "overhead.json").read_text())
+    assert record["skipped"] == {"gemma2-2b": "out of memory"}
+    assert record["models"]["llama3.2-1b"]["micro_batches"] == 2
+    rows = (table_folder / "overhead.csv").read_text().splitlines()
+    assert rows[1:] == [f"stand-in,{record['commit']},llama3.2-1b,every=1,0.2500"]
+    assert "budget=0.01  skipped: out of time" in capsys.readouterr().out
+
+
+def row(mode, value, gpu="A, B"):
+    return {"gpu": gpu, "commit": "c", "model": "m", "mode": mode, "overhead": value}
+
+
+def test_a_table_keeps_the_latest_row_of_each_key(tmp_path, table_folder):
+    tables.OVERHEAD.merge([row("x", 1), row("y", 2)], tmp_path)
+    tables.OVERHEAD.merge([row("x", 3), row("x", 4, gpu="C")], tmp_path)
+    expected = 'gpu,commit,model,mode,overhead\n"A, B",c,m,x,3\n"A, B",c,m,y,2\nC,c,m,x,4\n'
+    assert (table_folder / "overhead.csv").read_text() == expected
+    assert (tmp_path / "overhead.csv").read_text() == expected
+
+
+def test_a_damaged_table_is_left_alone(tmp_path, table_folder):
+    table_folder.mkdir()
+    (table_folder / "overhead.csv").write_text(text := "gpu,commit,model,mode,overhead\n<<<<<<<\n")
+    with pytest.raises(UsageError, match="line 2"):
+        tables.OVERHEAD.merge([row("x", 1)], tmp_path)
+    assert (table_folder / "overhead.csv").read_text() == text
+
+
+def test_outside_a_clone_the_commit_is_a_digest_of_the_source(tmp_path):
+    (tmp_path / "corechecker").mkdir()
+    (tmp_path / "corechecker" / "a.py").write_text("one")
+    first = provenance.commit(tmp_path)
+    (tmp_path / "corechecker" / "a.py").write_text("two")
+    assert first.startswith("source-")
+    assert provenance.commit(tmp_path) != first

@@ -1,0 +1,61 @@
+import pytest
+
+from eval import summary
+from eval.targets import assess
+from eval.trial import Trial
+
+
+def trial(experiment="replay", fault="sign", found=True, **fields):
+    fields = {"planted": [7], "named": [7] if found else [], "changed": True} | fields
+    return Trial(
+        experiment=experiment, fault=fault, number=0, detected={"corechecker": found}, **fields
+    )
+
+
+def status(trials, words, tiny=False):
+    (target,) = (target for target in assess(trials, tiny=tiny) if words in target.text)
+    return target.status
+
+
+def test_intervals_match_the_tables():
+    some, none = summary.rate([True] * 8 + [False] * 2), summary.rate([False] * 1000)
+    assert (some.low, some.high) == pytest.approx((0.4439, 0.9748), abs=1e-4)
+    assert (none.low, none.high) == pytest.approx((0, 1 - 0.025 ** (1 / 1000)))
+    assert summary.mean([1, 2, None, 3]).margin == pytest.approx(4.303 / 3**0.5, abs=1e-3)
+    assert summary.mean([None]) is None
+
+
+def test_faults_that_changed_nothing_are_counted_apart():
+    harmless = trial(changed=False, found=False, named=[9])
+    (group,) = summary.groups([trial(), trial(found=False), harmless])
+    assert (group.trials, group.changed) == (3, 2)
+    assert (group.detected["corechecker"].count, group.detected["corechecker"].of) == (1, 2)
+    assert (group.healthy_sm_named.count, group.healthy_sm_named.of) == (1, 3)
+
+
+def test_a_loss_that_is_not_finite_is_not_averaged_away():
+    losses = {"healthy": [1.0, 3.0], "faulty": [1.0, None], "protected": [1.5, 3.5]}
+    _, faulty, protected = summary.held_out([trial("training", held_out=losses)])
+    assert faulty.loss is faulty.over_healthy is None
+    assert protected.over_healthy == summary.Mean(0.5, 0, 2)
+
+
+def test_a_target_is_met_only_with_enough_trials():
+    assert status([trial()] * 999 + [trial("element", "1")], "No healthy SM") == "too few trials"
+    assert status([trial()] * 1000, "No healthy SM") == "met"
+    assert status([trial(named=[7, 8])], "No healthy SM", tiny=True) == "missed"
+    healthy = {"fault": "no-fault", "planted": [], "named": []}
+    assert status([trial(found=False, tile_rows=10**7, **healthy)], "No finding") == "met"
+    assert status([trial(tile_rows=10, **healthy)], "No finding") == "missed"
+    assert status([trial(problem="no witnesses")], "verdict") == "missed"
+
+
+def test_misses_are_reported():
+    hit, miss = (trial(found=found, gemms_over_rounding=2) for found in (True, False))
+    assert status([hit] * 99 + [miss], "The right SM") == "met"
+    assert status([hit] * 20 + [miss], "The right SM") == "too few trials"
+    assert status([hit] * 90 + [miss] * 10, "The right SM") == "missed"
+    late = [trial("steps", "original", steps_to_naming=steps) for steps in (1, 1, 2)]
+    assert status(late, "original") == "missed"
+    assert status(late, "original", tiny=True) == "no target"
+    assert status([trial("steps", "store", found=False)], "persistent") == "missed"
