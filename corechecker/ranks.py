@@ -25,7 +25,7 @@ def exchange(
     """
     everyone: list[Any] = [news]
     if is_distributed() and (size := dist.get_world_size(group)) > 1:
-        device = "cpu" if "gloo" in dist.get_backend(group) else "cuda"
+        device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
         summary = torch.tensor([news is not None, interval], dtype=torch.int64, device=device)
         dist.all_reduce(summary, dist.ReduceOp.MAX, group=group)
         anyone, interval = summary.tolist()

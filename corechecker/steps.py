@@ -75,8 +75,8 @@ class CheckedStep:
             if ledger.unwitnessed:
                 news.problems.append(
                     f"{ledger.unwitnessed} suspect tiles on {device.id} found too few SMs to "
-                    "witness them. Other work may be holding the GPU's SMs: run the step again, "
-                    "and if this repeats, give the job the whole GPU."
+                    "witness them. Other streams or processes may be holding the GPU's sound SMs: "
+                    "run the step again, and if this repeats, move the job to a GPU of its own."
                 )
             if ledger.miscounted:
                 news.problems.append(

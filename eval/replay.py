@@ -26,7 +26,7 @@ class Replayer:
     def replay(self, trial: Trial, chance: random.Random) -> None:
         """One short step, of GEMMs drawn from the captured one, with the fault in all stages."""
         device = open_device(self._where)
-        device._audits.seed(chance.getrandbits(32))  # or all trials would audit the same calls
+        device.audit_draws.seed(chance.getrandbits(32))  # or all trials would audit the same calls
         faults = arm(*CATALOGUE[trial.fault].draw(device.sms, chance))
         trial.planted = sorted(armed.fault.sm for armed in faults)
         trial.exact = True
@@ -45,7 +45,7 @@ class Replayer:
                 stages.checksum(active)
                 if trial.fault == "operand-flip":
                     _flip_in_memory(gemm.a, chance)
-                stages.product(active, check=True, audit=device._audit(stages.tiles))
+                stages.product(active, check=True, audit=device.choose_audit(stages.tiles))
                 if trial.fault == "output-flip":
                     _flip_in_memory(gemm.out, chance)
                 self._observe(trial, device, gemm, healthy)

@@ -24,8 +24,9 @@ def main() -> int:
     tiny = parser.parse_args().tiny
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # its backward pass has no deterministic form
     where = torch.device("cpu") if tiny else torch.device("cuda", 0)
-    model = random_model("llama3.2-1b", where, tiny=tiny, attn_implementation="eager")
+    model = random_model("llama3.2-1b", where, tiny=tiny)
     ids = torch.randint(model.config.vocab_size, (2, 32 if tiny else 1024), device=where)
     device = open_device(where)
     fault = Fault(sm=device.sms[17], bit=28)

@@ -37,6 +37,7 @@ def phases(out: Path) -> list[Phase]:
     """The tests share the GPU, as their time goes to compiling. A measurement has it alone."""
     workers = max(1, min(12, (os.cpu_count() or 1) - 2))
     contract = ["tests/contract", "--on=cuda", "-v", "--tb=short", "-pno:cacheprovider"]
+    campaign = ["--model=llama3.2-1b", "--scale=full", "--random-weights", "--plan=short"]
     tests = {
         "selftest": ["-m", "corechecker", "selftest", "--device=cuda:0"],
         "contract": ["-m", "pytest", *contract, f"-n{workers}", "--dist=worksteal"],
@@ -46,7 +47,7 @@ def phases(out: Path) -> list[Phase]:
         Phase(tests),
         Phase({"overhead": ["-m", "eval.overhead", f"--out={out}", "--seconds=100"]}, 115),
         Phase({"bench": ["kernels/bench.py", f"--out={out}", "--seconds=45"]}, 55),
-        Phase({"campaign": ["-m", "eval", f"--out={out}"]}, 60),
+        Phase({"campaign": ["-m", "eval", *campaign, "--seconds=40", f"--out={out}"]}, 60),
     ]
 
 

@@ -15,7 +15,7 @@ from corechecker.router import ROUTER
 def run_rank(rank, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    dist.init_process_group(None, f"file://{store}", timeout, world_size=2, rank=rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
 
     def step(checker):

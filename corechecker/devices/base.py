@@ -51,7 +51,7 @@ class Device(abc.ABC):
 
     def __init__(self) -> None:
         self.audit_chance = AUDIT_CHANCE
-        self._audits = random.Random(0)
+        self.audit_draws = random.Random(0)
         self._lock = threading.RLock()
 
     @abc.abstractmethod
@@ -66,7 +66,7 @@ class Device(abc.ABC):
         """Computes, checks and repairs ``gemm.out``. ``call`` comes back in the ballots."""
         with self.stages(gemm) as stages:
             stages.checksum(faults)
-            stages.product(faults, check=True, audit=self._audit(stages.tiles))
+            stages.product(faults, check=True, audit=self.choose_audit(stages.tiles))
             stages.replay(faults, call)
 
     def unchecked_gemm(self, gemm: Gemm, faults: Sequence[ArmedFault] = ()) -> None:
@@ -96,9 +96,9 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def _set_standings(self, standings: dict[int, Standing], *, barred: int) -> None: ...
 
-    def _audit(self, tiles: int) -> range | None:
+    def choose_audit(self, tiles: int) -> range | None:
         """The tiles of this call to replay whatever their grade."""
-        if self._audits.random() >= self.audit_chance:
+        if self.audit_draws.random() >= self.audit_chance:
             return None
         stride = cdiv(tiles, max(1, len(self.sms) // SEATS))
-        return range(self._audits.randrange(stride), tiles, stride)
+        return range(self.audit_draws.randrange(stride), tiles, stride)

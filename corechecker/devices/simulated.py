@@ -128,6 +128,7 @@ class _Suspect:
     result: int
     grade: Grade
     owed: bool
+    addend: int | None
 
 
 class _Part:
@@ -148,6 +149,10 @@ class _Part:
 
     def index(self, group: int, strip: int, panel: int) -> int:
         return self.first + (group * self.grid[1] + strip) * self.grid[2] + panel
+
+    def addend_fingerprint(self, index: int) -> int | None:
+        addend = self.gemm.addend
+        return None if addend is None else fingerprint(addend[self.where(index)])
 
     def where(self, index: int) -> tuple[int, slice, slice]:
         group, strip, panel = self.place(index)
@@ -271,7 +276,9 @@ class _Stages:
         for index in sorted(owed.union(_within(audit, part))):
             result = fingerprint(part.gemm.out[part.where(index)])
             grade = Grade(int(grades[index - part.first]))
-            part.suspects.append(_Suspect(index, result, grade, index in owed))
+            part.suspects.append(
+                _Suspect(index, result, grade, index in owed, part.addend_fingerprint(index))
+            )
 
     def _vote(
         self,
@@ -307,6 +314,7 @@ class _Stages:
         if pair and len(votes) < SEATS and pair.result == stored and pair.grade < Grade.GROSS:
             return
         credible = pair is not None and (pair.grade < Grade.FAIL or suspect.grade >= Grade.FAIL)
+        credible &= part.addend_fingerprint(index) == suspect.addend
         rewritten = credible and votes[-1].result != stored
         if rewritten:
             part.gemm.out[where] = tile

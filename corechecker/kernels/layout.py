@@ -105,7 +105,8 @@ COLUMN = tl.constexpr(5)
 OWNER = tl.constexpr(6)
 OWNER_RESULT = tl.constexpr(7)
 OWNER_GRADE = tl.constexpr(8)
-FIRST_SEAT = tl.constexpr(9)
+ADDEND = tl.constexpr(9)  # the fingerprint of the addend that the owner saw
+FIRST_SEAT = tl.constexpr(10)
 RECORD = tl.constexpr(32)
 
 # A seat in that record

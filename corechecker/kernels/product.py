@@ -172,6 +172,8 @@ def file_suspect(
     record = tl.where(fields == at.OWNER, owner, record)
     record = tl.where(fields == at.OWNER_RESULT, result, record)
     record = tl.where(fields == at.OWNER_GRADE, owner_grade, record)
+    if V.has_addend:  # no checksum covers it
+        record = tl.where(fields == at.ADDEND, fingerprint(p.addend, p, t, V), record)
     slot = tl.atomic_add(s.counters + at.FILED, 1, sem="relaxed")
     tl.store(s.suspects + slot.to(tl.int64) * at.RECORD + fields, record)
     tl.atomic_add(board.totals + at.UNWITNESSED, owed.to(tl.int64), sem="relaxed")

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import current_sm, standing_of
-from corechecker.kernels.checksum import FAIL, GROSS, grade, panel_of
+from corechecker.kernels.checksum import DOUBT, FAIL, GROSS, grade, panel_of
 from corechecker.kernels.fingerprint import PIECE, fingerprint
 from corechecker.kernels.geometry import Tile, part_of, tile_at
 from corechecker.kernels.injection import ACCUMULATOR, corrupt
@@ -149,6 +149,8 @@ def cast_vote(
             # If the owner met the checksum and the witnesses do not, an operand has changed since.
             # If none of them does, the checksum may be at fault, and the host decides.
             credible = (pair_grade < FAIL) | (tl.load(record + at.OWNER_GRADE) >= FAIL)
+            if V.has_addend:
+                credible &= fingerprint(p.addend, p, t, V) == tl.load(record + at.ADDEND)
             if agreed & credible & (result != stored):
                 for first in range(0, V.rows, PIECE):
                     source, inside = part_of(desk, p, t, first, 0, PIECE, V.columns)
@@ -161,6 +163,14 @@ def cast_vote(
             elif disputed | (pair_grade == GROSS):
                 watch_dissenters(board, record, state, tl.where(agreed, result, owner_result))
                 log_ballot(p, s, board, t, record, state, call, V)
+    elif result != x_result:
+        # The other two have closed the ballot, and logged it unless they found the tile sound.
+        watch(board, witness)
+        if (x_result == x_stored) & (tl.minimum(x_grade, y_grade) < FAIL):
+            # It may have read an operand that changed after they did, so its grade is no evidence.
+            tl.atomic_xchg(cells + at.SEAT_GRADE, tl.minimum(my_grade, DOUBT).to(tl.int64))
+            tl.debug_barrier()
+            log_ballot(p, s, board, t, record, state, call, V)
 
 
 @triton.jit(do_not_specialize=["launch", "tiles", "share", "call", "marks", "wipe"])

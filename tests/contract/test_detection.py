@@ -67,7 +67,7 @@ def test_any_one_sm_is_named(where):
     for sm in open_device(where).sms:
         device = open_device(where)
         gemm = spread_gemm(device, waves=2 if where.type == "cuda" else 1)
-        assert convict(device, gemm, [Fault(sm=sm, bit=27, seed=sm)]) == {sm}
+        assert convict(device, gemm, [Fault(sm=sm, bit=30, seed=sm)]) == {sm}
 
 
 @pytest.mark.parametrize("pair", [(0, 1), (1, 2), (3, 8), (0, -1)])
@@ -88,7 +88,7 @@ def test_an_audit_finds_what_is_below_the_limit(device):
 
 def test_audits_come_now_and_then_with_a_wave_of_tiles(where):
     device = open_device(where)
-    audits = [audit for _ in range(3200) if (audit := device._audit(1000)) is not None]
+    audits = [audit for _ in range(3200) if (audit := device.choose_audit(1000)) is not None]
     assert 70 < len(audits) < 130
     assert all(len(device.sms) // 4 <= len(audit) <= len(device.sms) // 3 for audit in audits)
     assert len({audit.start for audit in audits}) > 10

@@ -54,7 +54,9 @@ def source(where, dtype=torch.bfloat16):
 def checked(function, *args):
     """The result and the report of one step in which every tile is replayed."""
     with corechecker.protect(nn.Identity()) as checker, pytest.MonkeyPatch.context() as patches:
-        patches.setattr("corechecker.devices.base.Device._audit", lambda self, tiles: range(tiles))
+        patches.setattr(
+            "corechecker.devices.base.Device.choose_audit", lambda self, tiles: range(tiles)
+        )
         with checker.step():
             result = function(*args)
         return result, checker.report()

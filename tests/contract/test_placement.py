@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import corechecker
-from corechecker.faults import Fault
+from corechecker.records.fault import Fault, arm
 from tests.conftest import INTERPRETED
 from tests.contract.support import healthy_result, judge, outcomes, random_gemm, run, same_bits
 
@@ -20,6 +20,14 @@ def place(device, checksum, product, replay):
         return device._place_on(*map(list, zip(*pairs, strict=True)), grid.items, excluded)
 
     device.place = next_grid
+
+
+def place_each_launch(device, sms):
+    """One block for each launch."""
+    places = ([sm] for sm in sms)
+    device.place = lambda grid, excluded: device._place_on(
+        *[next(places)] * 2, grid.items, excluded
+    )
 
 
 @pytest.fixture
@@ -86,10 +94,7 @@ def test_tiles_that_nobody_took_are_could_not_check(monkeypatch):
 
 def test_witnesses_that_saw_different_stored_tiles_do_not_repair(device, gemm):
     """One launch for each witness, so that memory can change in between."""
-    places = iter([0, 0, 3, 4, 6, 8])
-    device.place = lambda grid, excluded: device._place_on(
-        *[[next(places)]] * 2, grid.items, excluded
-    )
+    place_each_launch(device, [0, 0, 3, 4, 6, 8])
     with device.stages(gemm) as stages:
         stages.checksum(())
         stages.product((), check=True, audit=range(1))
@@ -98,3 +103,18 @@ def test_witnesses_that_saw_different_stored_tiles_do_not_repair(device, gemm):
             stages.replay((), 0)
     assert gemm.out[0, 0, 0] == 102
     assert outcomes(judge(device)[0]) == {("unresolved", None)}
+
+
+def test_a_faulty_witness_that_finishes_last_is_outvoted_too(device, gemm):
+    """On a GPU all three sit down before any has voted."""
+    from corechecker.kernels import layout
+
+    place_each_launch(device, [0, 0, 3, 4, 6, 8])
+    with device.stages(gemm) as stages:
+        stages.checksum(())
+        stages.product((), check=True, audit=range(1))
+        for _ in range(3):
+            stages._lease.tensors.suspects[layout.STATE.value] &= ~layout.DECIDED.value
+            stages.replay(arm(Fault(sm=8, bit=30)), 0)
+    rulings, tally = judge(device)
+    assert (outcomes(rulings), tally.named) == ({("outvoted", 8)}, set())

@@ -55,6 +55,14 @@ def test_an_operand_changed_after_the_product_is_unresolved_and_not_written(devi
     assert outcomes(judge(device)[0]) == {("unresolved", None)}
 
 
+def test_an_addend_changed_after_the_product_is_unresolved_and_not_written(device):
+    gemm = random_gemm(device, "bf16", (1, 64, 128, 64), addend="rows")
+    healthy = healthy_result(device, gemm)
+    run(device, gemm, audit=True, before_replay=lambda: gemm.addend[0, 3, 5].add_(100))
+    assert same_bits(gemm.out, healthy)
+    assert outcomes(judge(device)[0]) == {("unresolved", None)}
+
+
 def test_an_operand_changed_before_the_product_is_unexplained(device):
     gemm = random_gemm(device, "bf16", (1, 64, 128, 64))
     run(device, gemm, before_product=lambda: gemm.a[0, 3, 5].fill_(100))
@@ -118,7 +126,7 @@ def test_a_checksum_spoiled_by_the_faulty_sm_neither_blocks_the_repair_nor_is_a_
     healthy = healthy_result(device, gemm)
     for sm in device.sms * 8:
         device.restrict(watched=(), quarantined=())
-        run(device, gemm, Fault(sm=sm, bit=27))
+        run(device, gemm, Fault(sm=sm, bit=27), audit=True)
         rulings, _ = judge(device)
         assert same_bits(gemm.out, healthy)
         assert outcomes(rulings) <= {("repaired", sm), ("outvoted", sm)}
