@@ -192,9 +192,8 @@ class Checker:
     def _conclude(self, step: CheckedStep) -> News:
         try:
             news = step.conclude(self._tallies)
-        except (
-            RuntimeError
-        ) as error:  # a GPU in an error state must not leave the other ranks waiting
+        except RuntimeError as error:
+            # A GPU in an error state must not leave the other ranks waiting.
             news = News(problems=[f"the ledger could not be read: {error}"])
         if ranks.is_distributed():
             news.problems = [f"on rank {ranks.this_rank()}, {text}" for text in news.problems]
