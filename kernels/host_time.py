@@ -50,11 +50,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1000)
     rounds = parser.parse_args().rounds
     torch.set_num_threads(1)
-    for option in (
-        M_TRIM_THRESHOLD,
-        M_MMAP_THRESHOLD,
-    ):  # keep freed memory, as CUDA's allocator does
-        ctypes.CDLL(None).mallopt(option, 2**30 if option == M_TRIM_THRESHOLD else 2**25)
+    # Keep freed memory, as CUDA's allocator does.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
     _, trivial_passes = layer(2, 2)
     alone = statistics.median(trivial_passes() for _ in range(rounds))
 
