@@ -265,5 +265,5 @@ def grade(
 
 @triton.jit
 def worst(grades: tl.tensor) -> tl.tensor:
-    # Without the reshape, this reduction to a scalar crashes Triton's compiler for sm_100.
-    return tl.max(tl.max(tl.reshape(grades, (2, grades.shape[0] // 2), can_reorder=True), 1), 0)
+    # Reduced as the vector that it is, this crashes Triton's compiler for sm_100.
+    return tl.max(tl.reshape(grades, (2, grades.shape[0] // 2)))
