@@ -66,13 +66,14 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
         ),
         at_least(
             0.99,
-            "The right SM in 99% of trials with errors over the limit in two or more GEMMs",
-            (trial.rightly_named for trial in planted if trial.gemms_over_rounding >= 2),
+            "The right SM in 99% of trials where stored values of two or more GEMMs moved by more "
+            "than the limit",
+            (trial.rightly_named for trial in planted if trial.gemms_over_limit >= 2),
         ),
         at_least(
             None,
-            "The same, also counting fainter errors that tipped a rounding by more than the limit",
-            (trial.rightly_named for trial in planted if trial.gemms_over_limit >= 2),
+            "The same, where they moved by more than the limit and one unit in the last place",
+            (trial.rightly_named for trial in planted if trial.gemms_over_rounding >= 2),
         ),
         at_least(
             1,

@@ -51,7 +51,7 @@ def test_a_target_is_met_only_with_enough_trials():
 
 
 def test_misses_are_reported():
-    hit, miss = (trial(found=found, gemms_over_rounding=2) for found in (True, False))
+    hit, miss = (trial(found=found, gemms_over_limit=2) for found in (True, False))
     assert status([hit] * 99 + [miss], "The right SM") == "met"
     assert status([hit] * 20 + [miss], "The right SM") == "too few trials"
     assert status([hit] * 90 + [miss] * 10, "The right SM") == "missed"
