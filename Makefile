@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=$(JOBS) --maxprocesses=
 INTERPRET := TRITON_INTERPRET=1 CORECHECKER_INTERPRET=1
 OLDEST_TRITON := $(VENV)/triton-3.6
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-slow lint gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/corechecker demo $(ARGS)
@@ -21,6 +21,9 @@ test: $(VENV)/.dev $(OLDEST_TRITON)/.installed
 	$(INTERPRET) $(PYTEST) tests/contract
 	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract
 	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/test_compile.py -k '(90 and not (fp16 or medium)) or launcher'
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

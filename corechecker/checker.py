@@ -5,7 +5,6 @@ import dataclasses
 import os
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -14,14 +13,14 @@ from torch import nn
 
 from corechecker import ranks
 from corechecker.errors import CheckError, CorruptionError
+from corechecker.listeners import Listener, Verdict
 from corechecker.messages import describe
 from corechecker.options import Options
 from corechecker.records.findings import Finding, Report
-from corechecker.router import ROUTER, Devices
+from corechecker.router import ROUTER
 from corechecker.run_dir import ReportFile
 from corechecker.schedule import BudgetSchedule, Schedule
-from corechecker.steps import CheckedStep, News
-from corechecker.verdict import Tally
+from corechecker.steps import CheckedStep, Checks, News
 
 
 def protect(
@@ -32,6 +31,9 @@ def protect(
     on_fault: Literal["raise", "continue"] = "raise",
     run_dir: str | os.PathLike[str] | None = None,
     process_group: "dist.ProcessGroup | None" = None,
+    twins: float = 0.01,
+    recompute: bool = True,
+    gemm: Literal["checksum", "vendor"] = "checksum",
 ) -> "Checker":
     """Opens a checker. Every GEMM of the process is checked inside its ``step()``.
 
@@ -44,9 +46,20 @@ def protect(
             warns, and raises only for what is unresolved. Tiles are repaired either way.
         run_dir: A folder for the report, which is written at every finding and on closing.
         process_group: The ranks that share a verdict, by default all. Each must open a checker.
+        twins: The fraction that running a sample of the other ops twice may add to a checked step.
+            1.0 runs all of them twice, and 0 none.
+        recompute: Compare what gradient checkpointing recomputes with the forward pass.
+        gemm: ``"vendor"`` keeps the vendor's GEMMs, bit for bit, and checks each by a twin.
     """
     options = Options(
-        every=every, budget=budget, on_fault=on_fault, run_dir=run_dir, process_group=process_group
+        every=every,
+        budget=budget,
+        on_fault=on_fault,
+        run_dir=run_dir,
+        process_group=process_group,
+        twins=twins,
+        recompute=recompute,
+        gemm=gemm,
     )
     return Checker(model, options)
 
@@ -73,16 +86,14 @@ class Checker:
         self._first_step = self._next_step = first_step
         self._in_step = False
         self._routing = contextlib.ExitStack()
-        self._devices = Devices()
-        self._tallies: dict[str, Tally] = {}
+        self._checks = Checks(options, model)
+        self._listeners: list[Listener] = []
         self._known = News()
-        self._unchecked: Counter[str] = Counter()
-        self._steps_checked = self._gemms_checked = self._tiles_replayed = 0
-        self._simulated = not any(parameter.is_cuda for parameter in model.parameters())
+        self._steps_checked = 0
         self._schedule = (
             Schedule(options.every)
             if options.budget is None
-            else BudgetSchedule(options.budget, first_step, self._devices.synchronize)
+            else BudgetSchedule(options.budget, first_step, self._checks.synchronize)
         )
         with Checker._opening:
             if Checker._open is not None and Checker._open._abandoned():
@@ -117,10 +128,11 @@ class Checker:
             self._schedule.begin(index)
             if self._schedule.is_due(index):
                 ROUTER.hold(True)
-                yield from self._check(CheckedStep(index, self._model, self._devices))
+                yield from self._check(self._checks.begin(index, self._model))
             else:
                 yield
                 self._schedule.end(index)
+                self._tell(Verdict(step=index, checked=False))
             keep = self._model is not None and self._schedule.is_due(index + 1)
         finally:
             ROUTER.hold(keep)
@@ -133,10 +145,11 @@ class Checker:
             faulty_sms=self._faulty_sms(),
             steps=self._next_step - self._first_step,
             steps_checked=self._steps_checked,
-            gemms_checked=self._gemms_checked,
-            tiles_replayed=self._tiles_replayed,
-            unchecked=dict(self._unchecked),
-            simulated=self._simulated,
+            gemms_checked=self._checks.gemms_checked,
+            tiles_replayed=self._checks.tiles_replayed,
+            unchecked=dict(self._checks.unchecked),
+            simulated=self._checks.simulated,
+            coverage=self._checks.coverage(),
         )
 
     def close(self) -> None:
@@ -145,9 +158,11 @@ class Checker:
             if Checker._open is self:
                 self._routing.close()
                 ROUTER.hold(False)
-                Checker._open, self._model, self._devices = None, None, Devices()
-                self._schedule = Schedule(1)  # lets go of the devices' memory
+                Checker._open, self._model = None, None
+                self._checks.close()
                 self._save()
+                for listener in self._listeners:
+                    listener.closed(self.report())
 
     def __enter__(self) -> "Checker":
         return self
@@ -163,7 +178,9 @@ class Checker:
         except BaseException:
             # The caller's exception goes first, and other ranks may never get here. But what the
             # step found is kept, and must not be charged to the next one.
-            if findings := self._learn([self._conclude(step)]):
+            findings = self._learn([self._conclude(step)])
+            self._tell(Verdict(step=step.index, checked=False, findings=findings))
+            if findings:
                 self._save()
                 self._warn(findings)
             raise
@@ -177,6 +194,9 @@ class Checker:
         findings = self._learn(everyone)
         problems = [problem for news in everyone for problem in news.problems]
         self._steps_checked += not problems
+        self._tell(
+            Verdict(step=step.index, checked=not problems, findings=findings, problems=problems)
+        )
         if findings:
             self._save()
         trouble = f"Step {step.index} could not be checked: {problems[0]}" if problems else ""
@@ -190,18 +210,11 @@ class Checker:
             self._warn(findings)
 
     def _conclude(self, step: CheckedStep) -> News:
-        try:
-            news = step.conclude(self._tallies)
-        except RuntimeError as error:
-            # A GPU in an error state must not leave the other ranks waiting.
-            news = News(problems=[f"the ledger could not be read: {error}"])
+        news = self._checks.conclude(step)
+        if news.idle:
+            news.problems.insert(0, news.idle)
         if ranks.is_distributed():
             news.problems = [f"on rank {ranks.this_rank()}, {text}" for text in news.problems]
-        self._gemms_checked += len(step.calls)
-        self._tiles_replayed += step.replayed
-        self._unchecked += step.unchecked
-        if self._devices:
-            self._simulated = any(device.simulated for device in self._devices.values())
         return news
 
     def _learn(self, everyone: list[News]) -> list[Finding]:
@@ -226,6 +239,20 @@ class Checker:
     def _warn(self, findings: list[Finding]) -> None:
         warnings.warn(describe(findings, self._faulty_sms()), RuntimeWarning, stacklevel=5)
 
+    def _tell(self, verdict: Verdict) -> None:
+        for listener in self._listeners:
+            listener.step_ended(verdict)
+
     def _save(self) -> None:
         if self._file is not None:
             self._file.write(self.report())
+
+
+def open_checker() -> Checker | None:
+    return Checker._open
+
+
+def listen(checker: Checker, listener: Listener) -> None:
+    """From now on ``listener`` hears how each step ends. Listening twice is listening once."""
+    if listener not in checker._listeners:
+        checker._listeners.append(listener)

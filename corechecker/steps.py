@@ -12,6 +12,7 @@ from torch import nn
 
 from corechecker.devices import Device
 from corechecker.intercept.layers import Locator, layer_names
+from corechecker.options import Options
 from corechecker.ranks import this_rank
 from corechecker.records.fault import ArmedFault
 from corechecker.records.findings import Finding
@@ -39,6 +40,48 @@ class News:
     convicted: dict[str, set[int]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     """Why it could not check."""
+
+    idle: str | None = None
+    """If this rank had nothing to check, what to tell the user should no other rank have either."""
+
+
+class Checks:
+    """What a checker's checked steps share, and what they add up to."""
+
+    def __init__(self, options: Options, model: nn.Module) -> None:
+        self.options = options
+        self.devices = Devices()
+        self.tallies: dict[str, Tally] = {}
+        self.unchecked: Counter[str] = Counter()
+        self.gemms_checked = self.tiles_replayed = 0
+        self.simulated = not any(parameter.is_cuda for parameter in model.parameters())
+
+    def begin(self, index: int, model: nn.Module) -> "CheckedStep":
+        return CheckedStep(index, model, self.devices)
+
+    def conclude(self, step: "CheckedStep") -> News:
+        """Waits for the devices, and judges the step."""
+        try:
+            news = step.conclude(self.tallies)
+        except RuntimeError as error:
+            # A GPU in an error state must not leave the other ranks waiting.
+            news = News(problems=[f"the ledger could not be read: {error}"])
+        self.gemms_checked += len(step.calls)
+        self.tiles_replayed += step.replayed
+        self.unchecked += step.unchecked
+        if self.devices:
+            self.simulated = any(device.simulated for device in self.devices.values())
+        return news
+
+    def coverage(self) -> dict[str, dict[str, float]]:
+        return {}
+
+    def synchronize(self) -> None:
+        self.devices.synchronize()
+
+    def close(self) -> None:
+        """Lets go of the devices' memory."""
+        self.devices = Devices()
 
 
 class CheckedStep:
@@ -68,7 +111,7 @@ class CheckedStep:
         """Reads the ledgers, and watches or quarantines the SMs that lost votes."""
         news = News()
         if not self.calls:
-            news.problems.append(self._nothing_checked())
+            news.idle = self._nothing_checked()
         for device in list(self._devices.values()):
             ledger = device.drain()
             self.replayed += ledger.replayed

@@ -14,7 +14,7 @@ def test_version_1_opens_whole():
     report = Report.from_json(STORED)
     assert report.faulty_sms == {"simulated-0": [17]}
     assert report.findings[0].shape == (1, 1056, 64, 64)
-    assert json.loads(report.to_json()) == json.loads(STORED)
+    assert json.loads(report.to_json()).items() >= json.loads(STORED).items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

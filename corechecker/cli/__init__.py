@@ -1,5 +1,7 @@
 """The ``corechecker`` command. It exits 0 for clean, 1 for corruption, 2 for could not check."""
 
+import importlib
+import importlib.util
 import sys
 import traceback
 
@@ -18,6 +20,9 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(selftest)
+for _name in ("scan", "replay", "report", "checkpoints", "devices"):
+    if importlib.util.find_spec(f"{__name__}.{_name}"):
+        app.command()(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """What users read: findings and reports, and their JSON form."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FORMAT = "corechecker-report"
@@ -39,6 +39,7 @@ class Report:
     tiles_replayed: int
     unchecked: dict[str, int]
     simulated: bool
+    coverage: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def to_json(self) -> str:
         """The report as a JSON object, with its format's name and version."""

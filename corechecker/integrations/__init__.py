@@ -1,0 +1,1 @@
+"""corechecker for other training libraries. Import the module for yours."""
