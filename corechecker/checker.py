@@ -2,66 +2,57 @@
 
 import contextlib
 import dataclasses
-import os
+import logging
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Unpack
 
-import torch.distributed as dist
 from torch import nn
 
-from corechecker import ranks
+from corechecker.agreement import Agreed, Agreement
+from corechecker.checks.replicas import Supply
 from corechecker.errors import CheckError, CorruptionError
 from corechecker.listeners import Listener, Verdict
 from corechecker.messages import describe
-from corechecker.options import Options
-from corechecker.records.findings import Finding, Report
+from corechecker.options import Keywords, Options
+from corechecker.records.findings import Report
+from corechecker.records.history import History
+from corechecker.records.statements import Statement, naming
 from corechecker.router import ROUTER
 from corechecker.run_dir import ReportFile
 from corechecker.schedule import BudgetSchedule, Schedule
 from corechecker.steps import CheckedStep, Checks, News
 
+_LOG = logging.getLogger("corechecker")
+_listening_to_all: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 
-def protect(
-    model: nn.Module,
-    *,
-    every: int = 1,
-    budget: float | None = None,
-    on_fault: Literal["raise", "continue"] = "raise",
-    run_dir: str | os.PathLike[str] | None = None,
-    process_group: "dist.ProcessGroup | None" = None,
-    twins: float = 0.01,
-    recompute: bool = True,
-    gemm: Literal["checksum", "vendor"] = "checksum",
-) -> "Checker":
+
+def protect(model: nn.Module, **options: Unpack[Keywords]) -> "Checker":
     """Opens a checker. Every GEMM of the process is checked inside its ``step()``.
 
     Args:
         model: Supplies the layer names. It is not changed.
-        every: Check steps 0, ``every``, 2 * ``every`` and so on, and all steps after a finding.
-        budget: Instead of ``every``: space the checked steps so that they add at most this fraction
-            to the run's time, going by their measured cost.
-        on_fault: ``"raise"`` raises CorruptionError when a step has a finding. ``"continue"``
-            warns, and raises only for what is unresolved. Tiles are repaired either way.
-        run_dir: A folder for the report, which is written at every finding and on closing.
-        process_group: The ranks that share a verdict, by default all. Each must open a checker.
-        twins: The fraction that running a sample of the other ops twice may add to a checked step.
-            1.0 runs all of them twice, and 0 none.
-        recompute: Compare what gradient checkpointing recomputes with the forward pass.
-        gemm: ``"vendor"`` keeps the vendor's GEMMs, bit for bit, and checks each by a twin.
+
+    Keyword Args:
+        every (1): Check steps 0, ``every``, 2 * ``every`` and so on, and all after a finding.
+        budget (None): Instead of ``every``: space the checked steps so that they add at most this
+            fraction to the run's time, going by their measured cost.
+        on_fault ("raise"): ``"raise"`` raises CorruptionError when a step has a finding.
+            ``"continue"`` warns, and raises only for what is unresolved. Repair is always on.
+        on_finding (None): Called on every rank with each Finding of a step, before any exception.
+        run_dir (None): A folder for the event log and the evidence.
+        evidence (True): After a finding, keep the operands of one failing tile in ``run_dir``.
+        process_group (None): The ranks that share a verdict, by default all. Each opens a checker.
+        replicas_every (100): The steps between two comparisons of what data-parallel ranks must
+            hold alike. 0 turns them off.
+        twins (0.01): The fraction that running a sample of the other ops twice may add to a checked
+            step. 1.0 runs all of them twice, and 0 none.
+        recompute (True): Compare what gradient checkpointing recomputes with the forward pass.
+        gemm ("checksum"): ``"vendor"`` keeps the vendor's GEMMs, and checks each by a twin.
     """
-    options = Options(
-        every=every,
-        budget=budget,
-        on_fault=on_fault,
-        run_dir=run_dir,
-        process_group=process_group,
-        twins=twins,
-        recompute=recompute,
-        gemm=gemm,
-    )
-    return Checker(model, options)
+    return Checker(model, Options.of(options))
 
 
 class Checker:
@@ -83,13 +74,16 @@ class Checker:
             raise TypeError(f"protect() takes the model, an nn.Module, not {type(model).__name__}.")
         self._model: nn.Module | None = model
         self._options, self._abandoned = options, abandoned
-        self._first_step = self._next_step = first_step
+        self._history = History(first_step=first_step)
         self._in_step = False
         self._routing = contextlib.ExitStack()
         self._checks = Checks(options, model)
         self._listeners: list[Listener] = []
-        self._known = News()
-        self._steps_checked = 0
+        self._supplies: list[Supply] = []
+        self._known = Statement()
+        self._agreement = Agreement(options)
+        # Until they have met, ranks cannot know that their schedules are the same.
+        self._must_meet = True
         self._schedule = (
             Schedule(options.every)
             if options.budget is None
@@ -105,6 +99,7 @@ class Checker:
                 )
             self._file = None if options.run_dir is None else ReportFile(options.run_dir)
             Checker._open = self
+            self._listeners += _listening_to_all
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -121,30 +116,34 @@ class Checker:
                 "A step is already open. Use one `with checker.step():` for each optimizer step, "
                 "around all of its micro-batches."
             )
-        index = self._next_step
-        self._next_step += 1
+        index = self._history.first_step + self._history.steps
+        self._note(steps=self._history.steps + 1)
         self._in_step, keep = True, False
         try:
             self._schedule.begin(index)
-            if self._schedule.is_due(index):
+            if self._is_due(index):
                 ROUTER.hold(True)
-                yield from self._check(self._checks.begin(index, self._model))
+                yield from self._check(index, self._model)
             else:
                 yield
                 self._schedule.end(index)
-                self._tell(Verdict(step=index, checked=False))
-            keep = self._model is not None and self._schedule.is_due(index + 1)
+                self._tell(self._verdict(index, Statement(), checked=False))
+            keep = self._model is not None and self._is_due(index + 1)
         finally:
             ROUTER.hold(keep)
             self._in_step = False
 
     def report(self) -> Report:
         """What the finished steps showed. It also works after ``close()``."""
+        known = self._known
         return Report(
-            findings=self._naming(self._known.findings),
+            findings=naming(known.findings, known.named),
+            findings_total=known.total,
+            totals={device: dict(counts) for device, counts in known.totals.items()},
             faulty_sms=self._faulty_sms(),
-            steps=self._next_step - self._first_step,
-            steps_checked=self._steps_checked,
+            steps=self._history.steps,
+            steps_checked=self._history.steps_checked,
+            last_clean_step=self._history.last_clean_step,
             gemms_checked=self._checks.gemms_checked,
             tiles_replayed=self._checks.tiles_replayed,
             unchecked=dict(self._checks.unchecked),
@@ -162,7 +161,8 @@ class Checker:
                 self._checks.close()
                 self._save()
                 for listener in self._listeners:
-                    listener.closed(self.report())
+                    with _contained(type(listener).__name__):
+                        listener.closed(self.report())
 
     def __enter__(self) -> "Checker":
         return self
@@ -170,82 +170,136 @@ class Checker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check(self, step: CheckedStep) -> Iterator[None]:
+    def _is_due(self, index: int) -> bool:
+        return self._must_meet or self._schedule.is_due(index)
+
+    def _check(self, index: int, model: nn.Module) -> Iterator[None]:
+        step = None
         try:
             with self._routing:
+                step = self._checks.begin(index, model)
                 self._routing.enter_context(ROUTER.checking(step))
                 yield
-        except BaseException:
-            # The caller's exception goes first, and other ranks may never get here. But what the
-            # step found is kept, and must not be charged to the next one.
-            findings = self._learn([self._conclude(step)])
-            self._tell(Verdict(step=step.index, checked=False, findings=findings))
-            if findings:
-                self._save()
-                self._warn(findings)
+        except BaseException as error:
+            # The caller's exception goes first. But what the step found is kept, and must not be
+            # charged to the next one.
+            verdict = self._end(index, model, step, error)
+            if verdict.findings:
+                self._warn(verdict)
             raise
-        news = self._conclude(step)
-        if self._model is None:
-            news.problems.append("the checker was closed inside the step. Close it afterwards.")
-        mine = news if news.findings or news.problems else None
-        wanted = self._schedule.end(step.index)
-        everyone, interval = ranks.exchange(mine, wanted, self._options.process_group)
-        self._schedule.agree(step.index, interval)
-        findings = self._learn(everyone)
-        problems = [problem for news in everyone for problem in news.problems]
-        self._steps_checked += not problems
-        self._tell(
-            Verdict(step=step.index, checked=not problems, findings=findings, problems=problems)
-        )
-        if findings:
-            self._save()
-        trouble = f"Step {step.index} could not be checked: {problems[0]}" if problems else ""
-        unresolved = any(finding.outcome == "unresolved" for finding in findings)
-        if findings and (unresolved or problems or self._options.on_fault == "raise"):
-            message = f"{describe(findings, self._faulty_sms())}\n{trouble}"
-            raise CorruptionError(message.rstrip(), findings)
+        verdict = self._end(index, model, step, None)
+        problems = verdict.problems
+        trouble = f"Step {index} could not be checked: {problems[0]}" if problems else ""
+        unresolved = any("unresolved" in counts for counts in verdict.totals.values())
+        if verdict.findings and (unresolved or problems or self._options.on_fault == "raise"):
+            message = f"{describe(verdict.findings, verdict.faulty_sms)}\n{trouble}"
+            raise CorruptionError(message.rstrip(), verdict.findings)
         if problems:
             raise CheckError(trouble)
-        if findings:
-            self._warn(findings)
+        if verdict.findings:
+            self._warn(verdict)
 
-    def _conclude(self, step: CheckedStep) -> News:
-        news = self._checks.conclude(step)
-        if news.idle:
-            news.problems.insert(0, news.idle)
-        if ranks.is_distributed():
-            news.problems = [f"on rank {ranks.this_rank()}, {text}" for text in news.problems]
-        return news
+    def _end(
+        self, index: int, model: nn.Module, step: CheckedStep | None, error: BaseException | None
+    ) -> Verdict:
+        """Whatever goes wrong here is told to the other ranks, which must not be left waiting."""
+        news, interval = News(), 1
+        try:
+            if step is not None:
+                news = self._checks.conclude(step)
+            if error is None:
+                interval = self._schedule.end(index)
+        except Exception as failure:
+            news.problems.append(f"the step could not be concluded: {failure!r}")
+        if self._model is None:
+            news.problems.append("the checker was closed inside the step. Close it afterwards.")
+        agreed = self._agreement.reach(
+            index,
+            news,
+            gpu=next((p.device for p in model.parameters() if p.is_cuda), None),
+            interval=interval,
+            alerted=bool(self._known.total),
+            error=error,
+        )
+        self._learn(index, agreed)
+        checked = not agreed.statement.problems
+        verdict = dataclasses.replace(
+            self._verdict(index, agreed.statement, checked=checked),
+            own=naming(agreed.own, self._known.named | news.named),
+        )
+        self._tell(verdict)
+        return verdict
 
-    def _learn(self, everyone: list[News]) -> list[Finding]:
-        """Adds one step's news to what is known, and returns its findings."""
-        findings = [finding for news in everyone for finding in news.findings]
-        for news in everyone:
-            self._known.named.update(news.named)
-            self._known.convicted.update(news.convicted)
-        self._known.findings += findings
-        if findings:
+    def _learn(self, index: int, agreed: Agreed) -> None:
+        statement, signals = agreed.statement, agreed.signals
+        if statement:
+            self._known = Statement.merge([self._known, statement])
+        if not statement.problems:
+            self._note(steps_checked=self._history.steps_checked + 1)
+        if not statement.problems and not statement.total:
+            self._note(last_clean_step=index, settled_step=index)
+        if statement.total and self._history.first_finding_step is None:
+            self._note(first_finding_step=index)
+        self._must_meet = signals is None
+        if self._known.total or (signals is not None and signals.alerted):
             self._schedule = Schedule(1)
-        return self._naming(findings)
+        elif signals is not None:
+            self._schedule.agree(index, signals.interval)
 
-    def _naming(self, findings: list[Finding]) -> list[Finding]:
-        """The findings with only those SMs that the evidence so far allows to be named."""
-        named = self._known.named
-        return [f if f.sm in named[f.device] else dataclasses.replace(f, sm=None) for f in findings]
+    def _note(self, **changes: int) -> None:
+        self._history = dataclasses.replace(self._history, **changes)
+
+    def _verdict(self, index: int, statement: Statement, *, checked: bool) -> Verdict:
+        return Verdict(
+            step=index,
+            checked=checked,
+            findings=naming(statement.findings, self._known.named),
+            findings_total=statement.total,
+            totals=statement.totals,
+            problems=statement.problems,
+            faulty_sms=self._faulty_sms(),
+            last_clean_step=self._history.last_clean_step,
+            settled_step=self._history.settled_step,
+            run=self._agreement.run,
+            devices=list(self._checks.devices.values()),
+            report=self.report,
+        )
 
     def _faulty_sms(self) -> dict[str, list[int]]:
-        return {device: sorted(sms) for device, sms in self._known.convicted.items() if sms}
+        return {device: list(sms) for device, sms in self._known.convicted.items() if sms}
 
-    def _warn(self, findings: list[Finding]) -> None:
-        warnings.warn(describe(findings, self._faulty_sms()), RuntimeWarning, stacklevel=5)
+    def _warn(self, verdict: Verdict) -> None:
+        message = describe(verdict.findings, verdict.faulty_sms)
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def _tell(self, verdict: Verdict) -> None:
+        if verdict.findings:
+            self._save()
         for listener in self._listeners:
-            listener.step_ended(verdict)
+            with _contained(type(listener).__name__):
+                listener.step_ended(verdict)
+        if self._options.on_finding is not None:
+            failed = False
+            for finding in verdict.findings:
+                try:
+                    self._options.on_finding(finding)
+                except Exception:
+                    if not failed:
+                        _LOG.exception("on_finding raised. The step's verdict stands.")
+                    failed = True
 
     def _save(self) -> None:
         if self._file is not None:
             self._file.write(self.report())
+
+
+@contextlib.contextmanager
+def _contained(who: str) -> Iterator[None]:
+    """Logs and does not warn, because a warning can be made an exception."""
+    try:
+        yield
+    except Exception:
+        _LOG.exception("corechecker's %s failed. The verdict stands.", who)
 
 
 def open_checker() -> Checker | None:
@@ -256,3 +310,21 @@ def listen(checker: Checker, listener: Listener) -> None:
     """From now on ``listener`` hears how each step ends. Listening twice is listening once."""
     if listener not in checker._listeners:
         checker._listeners.append(listener)
+
+
+def listen_to_all(listener: Listener) -> None:
+    """``listener`` hears the open checker and, for as long as it lives, every later one."""
+    with Checker._opening:
+        _listening_to_all.add(listener)
+        if Checker._open is not None:
+            listen(Checker._open, listener)
+
+
+def history(checker: Checker) -> History:
+    """The checker's record so far. It also works after ``close()``."""
+    return checker._history
+
+
+def add_replicas(checker: Checker, supply: Supply) -> None:
+    """Has the replica check compare what ``supply`` gives as a step ends, with no collective."""
+    checker._supplies.append(supply)

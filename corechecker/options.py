@@ -1,12 +1,31 @@
 """The options of ``protect``."""
 
+import difflib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
 import torch.distributed as dist
 
 from corechecker.records.fault import is_between, is_whole
+from corechecker.records.findings import Finding
+
+
+class Keywords(TypedDict, total=False):
+    """For signatures: whatever opens a checker takes ``**options: Unpack[Keywords]``."""
+
+    every: int
+    budget: float | None
+    on_fault: Literal["raise", "continue"]
+    on_finding: Callable[[Finding], object] | None
+    run_dir: str | os.PathLike[str] | None
+    evidence: bool
+    process_group: "dist.ProcessGroup | None"
+    replicas_every: int
+    twins: float
+    recompute: bool
+    gemm: Literal["checksum", "vendor"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +33,24 @@ class Options:
     every: int = 1
     budget: float | None = None
     on_fault: Literal["raise", "continue"] = "raise"
+    on_finding: Callable[[Finding], object] | None = None
     run_dir: str | os.PathLike[str] | None = None
+    evidence: bool = True
     process_group: "dist.ProcessGroup | None" = None
+    replicas_every: int = 100
     twins: float = 0.01
     recompute: bool = True
     gemm: Literal["checksum", "vendor"] = "checksum"
+
+    @classmethod
+    def of(cls, keywords: Keywords) -> "Options":
+        known = list(Keywords.__annotations__)
+        for name in keywords:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                hint = f"Did you mean {close[0]}?" if close else f"There are {', '.join(known)}."
+                raise TypeError(f"corechecker has no option {name!r}. {hint}")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         if not is_whole(self.every, 1):
@@ -42,8 +74,18 @@ class Options:
                 f"twins must be a fraction from 0 to 1, not {self.twins!r}: twins=0.01 adds about "
                 "1% to a checked step, twins=1.0 runs every op twice, and twins=0 none."
             )
-        if not isinstance(self.recompute, bool):
-            raise ValueError(f"recompute must be True or False, not {self.recompute!r}.")
+        for name in ("recompute", "evidence"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}.")
+        if self.on_finding is not None and not callable(self.on_finding):
+            raise ValueError(
+                f"on_finding must be a function that takes a Finding, not {self.on_finding!r}."
+            )
+        if not is_whole(self.replicas_every, 0):
+            raise ValueError(
+                f"replicas_every must be a number of steps, not {self.replicas_every!r}: "
+                "replicas_every=100 compares replicas once in 100 steps, and 0 never."
+            )
         if self.gemm not in ("checksum", "vendor"):
             raise ValueError(f'gemm must be "checksum" or "vendor", not {self.gemm!r}.')
         if not isinstance(self.run_dir, str | os.PathLike | None) or self.run_dir == "":

@@ -1,11 +1,34 @@
-"""What the ranks of a torch.distributed job tell each other when a checked step ends."""
+"""How the ranks of a torch.distributed job talk. Every message is an all-reduce.
 
-from typing import Any, TypeVar
+That is the one collective that all backends have, and under NCCL it needs no connection that
+training has not made already.
+"""
+
+import contextlib
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
-News = TypeVar("News")
+GRACE = 10.0
+"""Seconds for which a rank whose step raised waits for the others to reach the verdict."""
+
+_FIRST_LOOK = 1.0
+"""Seconds of waiting for a verdict before the first look at the store. Later looks are rarer."""
+
+_LAST_LOOK = 600.0
+"""After this the wait is left to the backend, which may notice a timeout in no other way."""
+
+_MEET = b"meet"
+
+_meetings: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+"""Counted by group and not by checker, so that no key of the store is used twice."""
+
+
+class NoAnswerError(Exception):
+    """Another rank died, or left the step."""
 
 
 def is_distributed() -> bool:
@@ -16,20 +39,97 @@ def this_rank() -> int:
     return dist.get_rank() if is_distributed() else 0
 
 
-def exchange(
-    news: News | None, interval: int, group: "dist.ProcessGroup | None"
-) -> tuple[list[News], int]:
-    """The news of every rank that has some, and the longest of the ranks' intervals.
+class Peers:
+    """The ranks that share one step's verdict: without torch.distributed, this one alone."""
 
-    When none has news, that costs one small all-reduce.
-    """
-    everyone: list[Any] = [news]
-    if is_distributed() and (size := dist.get_world_size(group)) > 1:
-        device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
-        summary = torch.tensor([news is not None, interval], dtype=torch.int64, device=device)
-        dist.all_reduce(summary, dist.ReduceOp.MAX, group=group)
-        anyone, interval = summary.tolist()
-        if anyone:
-            everyone = [None] * size
-            dist.all_gather_object(everyone, news, group=group)
-    return [item for item in everyone if item is not None], interval
+    def __init__(self, group: "dist.ProcessGroup | None", gpu: torch.device | None = None) -> None:
+        """``gpu`` is used if the group has no CPU backend. The default is the current one."""
+        self.size = dist.get_world_size(group) if is_distributed() else 1
+        self.place = 0
+        """This rank's number in the group."""
+        if self.size == 1:
+            return
+        group = group or dist.group.WORLD
+        assert group is not None
+        self._group, self.place = group, dist.get_rank(group)
+        self._device = torch.device("cpu")
+        if "cpu:" not in dist.get_backend_config(group):
+            self._device = group.bound_device_id or gpu or torch.device("cuda")
+
+    def rank_at(self, place: int) -> int:
+        """A member's number in the whole job."""
+        return this_rank() if self.size == 1 else dist.get_global_rank(self._group, place)
+
+    def meet(self, values: Sequence[int], *, failure: str | None, patient: bool) -> list[int]:
+        """The largest of each value over all ranks. It is the first message of every verdict.
+
+        A rank whose step raised gives a ``failure``. The others may then be inside a collective of
+        the model's, which ours must not be paired with. So it leaves word in the group's store,
+        where ranks look when they have waited long here, and takes part only if all of them answer.
+        """
+        if self.size == 1:
+            return list(values)
+        _meetings[self._group] = number = _meetings.get(self._group, 0) + 1
+        with _answered():
+            store = dist.PrefixStore(f"corechecker/{number}", self._group.get_group_store())
+            if failure is not None:
+                store.set("failure", failure)
+                self._answer(store, GRACE if patient else 0)
+            tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
+            if failure is None:
+                self._watch(work, store)
+            work.wait()
+            return tensor.tolist()
+
+    def gather(self, row: Sequence[int]) -> list[list[int]]:
+        """Every rank's row, all of one length."""
+        if self.size == 1:
+            return [list(row)]
+        table = torch.zeros(self.size, len(row), dtype=torch.int64, device="cpu")
+        table[self.place] = torch.tensor(row, dtype=torch.int64, device="cpu")
+        return self._sum(table).tolist()
+
+    def hear(self, mine: bytes, lengths: Mapping[int, int]) -> dict[int, bytes]:
+        """What some ranks have to say. All pass the same ``lengths``, by speaker."""
+        if self.size == 1:
+            return dict.fromkeys(lengths, mine)
+        buffer = bytearray().join(
+            mine if place == self.place else bytes(length) for place, length in lengths.items()
+        )
+        heard = self._sum(torch.frombuffer(buffer, dtype=torch.uint8))
+        parts = heard.split(list(lengths.values()))
+        return {place: part.numpy().tobytes() for place, part in zip(lengths, parts, strict=True)}
+
+    def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        with _answered():
+            tensor = tensor.to(self._device)
+            dist.all_reduce(tensor, dist.ReduceOp.SUM, self._group)
+            return tensor.cpu()
+
+    def _watch(self, work: "dist.Work", store: "dist.Store") -> None:
+        started, look = time.monotonic(), _FIRST_LOOK
+        while not work.is_completed() and (waited := time.monotonic() - started) < _LAST_LOOK:
+            if waited >= look:
+                if store.check(["failure"]):
+                    self._answer(store, 2 * GRACE)
+                    return
+                look = waited + min(waited, GRACE / 2)
+            time.sleep(min(waited / 64, 0.005))
+
+    def _answer(self, store: "dist.Store", seconds: float) -> None:
+        """Returns if all ranks come to the verdict in time. The first decision stored holds."""
+        deadline = time.monotonic() + seconds
+        complete = store.add("present", 1) == self.size
+        while not complete and time.monotonic() < deadline and not store.check(["decision"]):
+            time.sleep(0.05 + self.size / 8192)
+        if store.compare_set("decision", "", _MEET.decode() if complete else "leave") != _MEET:
+            raise NoAnswerError(store.get("failure").decode(errors="replace"))
+
+
+@contextlib.contextmanager
+def _answered() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise NoAnswerError(f"a rank did not answer: {error}") from error

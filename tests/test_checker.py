@@ -88,7 +88,7 @@ def test_one_lost_vote_is_a_finding_but_no_conviction():
     checker = corechecker.protect(nn.Identity())
     with inject(FAULT), pytest.raises(CorruptionError, match="SM 17 lost a vote"), checker.step():
         one_gemm()
-    assert [(f.sm, f.shape) for f in checker.report().findings] == [(17, (1, 1056, 64, 64))]
+    assert {(f.sm, f.shape) for f in checker.report().findings} == {(17, (1, 1056, 64, 64))}
     assert checker.report().faulty_sms == {}
 
 

@@ -3,20 +3,18 @@
 import contextlib
 import functools
 import inspect
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Unpack
 
-import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from corechecker.checker import Checker
 from corechecker.errors import CheckError
-from corechecker.options import Options
+from corechecker.options import Keywords, Options
 
 
 class CoreCheckerCallback(TrainerCallback):
@@ -26,22 +24,8 @@ class CoreCheckerCallback(TrainerCallback):
     as it does. ``checker`` is None until training begins, and its report outlasts the run.
     """
 
-    def __init__(
-        self,
-        *,
-        every: int = 1,
-        budget: float | None = None,
-        on_fault: Literal["raise", "continue"] = "raise",
-        run_dir: str | os.PathLike[str] | None = None,
-        process_group: "dist.ProcessGroup | None" = None,
-    ) -> None:
-        self._options = Options(
-            every=every,
-            budget=budget,
-            on_fault=on_fault,
-            run_dir=run_dir,
-            process_group=process_group,
-        )
+    def __init__(self, **options: Unpack[Keywords]) -> None:
+        self._options = Options.of(options)
         self.checker: Checker | None = None
         self._run = contextlib.ExitStack()
         self._step: contextlib.ExitStack | None = None
