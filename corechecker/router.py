@@ -62,7 +62,7 @@ class Devices(dict[torch.device, Device]):
 def require_sms(faults: Sequence[ArmedFault], device: Device) -> None:
     """A fault that can never strike would make a test pass for the wrong reason."""
     for armed in faults:
-        if armed.fault.sm not in device.sms:
+        if armed.fault.sm not in (None, *device.sms):
             raise ValueError(
                 f"The {device.name} has no SM {armed.fault.sm}. Give the Fault an sm from "
                 f"{device.sms[0]} to {device.sms[-1]}."
@@ -133,7 +133,12 @@ class _Router:
             if reading is not None:
                 gemm, result = reading
                 if faults:
-                    faults = tuple(f for f in faults if f.applies(gemm.a.dtype, current_phase()))
+                    dtype, phase = gemm.a.dtype, current_phase()
+                    faults = tuple(
+                        f
+                        for f in faults
+                        if f.hits_gemms(gemm.precision) and f.applies(dtype, phase)
+                    )
                 if step is not None:
                     step.check(op, gemm, faults)
                 else:

@@ -1,5 +1,6 @@
 """The description of an injected fault."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -7,9 +8,18 @@ from typing import NamedTuple
 
 import torch
 
+from corechecker.records.ops import FULL_NAMES
+
 BIT_KINDS = ("bit_flip", "stuck_at_1")
 KINDS = (*BIT_KINDS, "relative", "offset", "zero", "sign", "inf", "nan")
 SITES = ("accumulator", "output")
+UNITS = ("bf16", "fp16", "tf32", "fp8", "fp32", "fp64", "integer", "special", "shuffle", "shared")
+
+SAVED = "saved"
+"""As a Fault's ``op``: the activation that a checkpoint keeps for its recomputation."""
+
+ATTENTION_FORWARD, ATTENTION_BACKWARD = "attention", "attention_backward"
+"""As a Fault's ``op``: fused attention, whichever back end runs it."""
 
 
 def is_whole(value: object, lowest: int) -> bool:
@@ -27,7 +37,7 @@ class Fault:
     """A defect in one SM, for tests and evaluation. By default it hits one element of a tile.
 
     Args:
-        sm: The SM's id.
+        sm: The SM's id. A fault with an ``op`` needs none.
         kind: What becomes of an element. ``"bit_flip"`` and ``"stuck_at_1"`` change bits.
             ``"relative"`` multiplies it by ``1 + size``, and ``"offset"`` adds ``size`` times the
             tile's RMS. ``"zero"``, ``"sign"``, ``"inf"`` and ``"nan"`` do what they say.
@@ -47,9 +57,15 @@ class Fault:
         phase: Only the ``"forward"`` or the ``"backward"`` pass.
         seed: Decides which tiles and elements are hit.
         rank: Only this ``torch.distributed`` rank.
+        unit: Only this unit of the SM: its probes in a scan, and GEMMs of that precision.
+        op: Hit one tile of this op's result, such as ``"silu"``, in place of our GEMMs. Also
+            ``"attention"``, ``"attention_backward"``, and ``"saved"`` for the input that a
+            checkpoint keeps. ``rate`` is then the chance for each run of the op.
+        call: Only this call of ``op``, counted from 0 in the ``inject`` block.
+        repeats: Every run of one call of ``op`` goes wrong in the very same way.
     """
 
-    sm: int
+    sm: int | None = None
     kind: str = "bit_flip"
     bit: int = 22
     bits: int = 1
@@ -65,13 +81,18 @@ class Fault:
     phase: str | None = None
     seed: int = 0
     rank: int | None = None
+    unit: str | None = None
+    op: str | None = None
+    call: int | None = None
+    repeats: bool = False
 
     def __post_init__(self) -> None:
         def need(name: str, valid: bool, wanted: str) -> None:
             if not valid:
                 raise ValueError(f"Fault's {name} must be {wanted}, not {getattr(self, name)!r}.")
 
-        need("sm", is_whole(self.sm, 0), "an SM id, 0 or more")
+        anywhere = self.sm is None and self.op is not None and self.unit is None
+        need("sm", anywhere or is_whole(self.sm, 0), "an SM id, 0 or more")
         need("kind", self.kind in KINDS, f"one of {KINDS}")
         need("bit", is_whole(self.bit, 0) and self.bit < 32, "an integer from 0 to 31")
         need("bits", is_whole(self.bits, 1) and self.bit + self.bits <= 32, "from 1 to 32 - bit")
@@ -88,6 +109,18 @@ class Fault:
         need("phase", self.phase in (None, "forward", "backward"), 'None, "forward" or "backward"')
         need("seed", is_whole(self.seed, -(2**63)), "an integer")
         need("rank", self.rank is None or is_whole(self.rank, 0), "None or a rank, 0 or more")
+        need("unit", self.unit in (None, *UNITS), f"None or one of {UNITS}")
+        need("op", self.op is None or _is_op(self.op), 'None or a known op, such as "silu"')
+        counted = self.op is not None and is_whole(self.call, 0)
+        need("call", self.call is None or counted, "None, or with an op 0 or more")
+        repeating = self.op is not None and self.repeats is True
+        need("repeats", self.repeats is False or repeating, "False, or with an op True")
+
+
+def _is_op(name: object) -> bool:
+    # An op that bypasses the dispatcher is called after its library: "library::op".
+    others = SAVED, ATTENTION_FORWARD, ATTENTION_BACKWARD
+    return isinstance(name, str) and (name in FULL_NAMES or name in others or "::" in name)
 
 
 def _is_range(ends: object) -> bool:
@@ -123,9 +156,13 @@ class ArmedFault:
             "nan": Effect(shift=math.nan),
         }[fault.kind]
         self._strikes_left: dict[torch.device, torch.Tensor] = {}
+        self.calls = itertools.count()
 
     def applies(self, dtype: torch.dtype, phase: str) -> bool:
         return self.fault.dtype in (None, dtype) and self.fault.phase in (None, phase)
+
+    def hits_gemms(self, precision: str) -> bool:
+        return self.fault.op is None and self.fault.unit in (None, precision)
 
     def strikes_left(self, where: torch.device) -> torch.Tensor:
         """A counter that the device itself counts down."""

@@ -1,0 +1,82 @@
+"""The ops that corechecker knows of, and what it can do about each."""
+
+import enum
+
+
+class Kind(enum.Enum):
+    GEMM = enum.auto()  # our kernels can compute it
+    PRODUCT = enum.auto()  # a vendor's GEMM that repeats bit for bit
+    ATTENTION = enum.auto()
+    OPAQUE = enum.auto()  # it multiplies matrices, and no check fits it
+    REPEATABLE = enum.auto()  # any other op that repeats bit for bit
+    UNREPEATABLE = enum.auto()  # it may add or choose in any order
+
+
+MATRIX_KINDS = frozenset({Kind.GEMM, Kind.PRODUCT, Kind.ATTENTION, Kind.OPAQUE})
+"""These are seen in every checked step, and each call that goes unchecked is listed."""
+
+_ATEN = {
+    Kind.GEMM: "mm bmm addmm baddbmm addmm_ baddbmm_ _grouped_mm",
+    Kind.PRODUCT: """
+        mv addmv addmv_ dot vdot addr addr_ addbmm addbmm_ _addmm_activation
+        _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _int_mm
+    """,
+    Kind.ATTENTION: " ".join(
+        f"_scaled_dot_product_{backend}{phase}"
+        for backend in (
+            "flash_attention",
+            "flash_attention_for_cpu",
+            "efficient_attention",
+            "cudnn_attention",
+        )
+        for phase in ("", "_backward")
+    ),
+    Kind.OPAQUE: """
+        _foreach_mm _mixed_dtypes_linear _weight_int4pack_mm _weight_int4pack_mm_for_cpu
+        _weight_int8pack_mm _dyn_quant_matmul_4bit _cslt_sparse_mm _sparse_semi_structured_mm
+        _sparse_semi_structured_addmm _sparse_semi_structured_linear
+        convolution convolution_backward _cudnn_rnn _cudnn_rnn_backward
+        mkldnn_rnn_layer mkldnn_rnn_layer_backward
+        _flash_attention_forward _flash_attention_backward
+        _efficient_attention_forward _efficient_attention_backward
+        _cudnn_attention_forward _cudnn_attention_backward
+    """,
+    # A name after the dot picks one overload; with no dot it is the default one.
+    Kind.REPEATABLE: """
+        native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
+        _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
+        nll_loss_forward nll_loss_backward
+        silu silu_ silu_backward gelu gelu_backward relu relu_ threshold_backward
+        tanh tanh_backward sigmoid sigmoid_backward softplus softplus_backward
+        sum.dim_IntList mean.dim amax logsumexp linalg_vector_norm var_mean.correction
+        add.Tensor add_.Tensor sub.Tensor sub_.Tensor mul.Tensor mul_.Tensor div.Tensor div_.Tensor
+        addcmul addcmul_ addcdiv addcdiv_ pow.Tensor_Scalar
+        neg abs exp log sqrt rsqrt reciprocal sin cos erf clamp where.self masked_fill.Scalar
+        native_dropout native_dropout_backward bernoulli_.float
+        _to_copy cat embedding index_select gather index.Tensor
+    """,
+    Kind.UNREPEATABLE: """
+        index_add index_add_ scatter_add scatter_add_ scatter_reduce.two scatter_reduce_.two
+        _index_put_impl_ embedding_dense_backward cumsum
+    """,
+}
+
+OPS: dict[str, Kind] = {
+    **{f"aten::{name}": kind for kind, names in _ATEN.items() for name in names.split()},
+    **{
+        f"flash_attn::_flash_attn_{form}{phase}": Kind.ATTENTION
+        for form in ("", "varlen_")
+        for phase in ("forward", "backward")
+    },
+    "bitsandbytes::int8_linear_matmul": Kind.OPAQUE,
+    "bitsandbytes::gemv_4bit": Kind.OPAQUE,
+}
+"""By full name. A matrix op stands for all its overloads."""
+
+
+def short_name(full_name: str) -> str:
+    """What reports and faults call an op: ``"mul"`` for ``"aten::mul.Tensor"``."""
+    return full_name.partition("::")[2].partition(".")[0]
+
+
+FULL_NAMES = {short_name(name): name for name in OPS}
