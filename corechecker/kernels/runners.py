@@ -1,6 +1,7 @@
 """The two ways to start a kernel: compiled, and in Triton's interpreter."""
 
 import contextvars
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -16,6 +17,9 @@ Start = Callable[..., None]
 class Runner(Protocol):
     def pointer(self, tensor: torch.Tensor) -> Any:
         """A tensor, as a launch takes it."""
+
+    def address(self, address: int, dtype: torch.dtype) -> Any:
+        """Memory that is to be read as ``dtype``, as a launch takes it."""
 
     def stream(self) -> int: ...
 
@@ -37,6 +41,9 @@ class CompiledRunner:
 
     def pointer(self, tensor: torch.Tensor) -> Any:
         return tensor.data_ptr()
+
+    def address(self, address: int, dtype: torch.dtype) -> Any:
+        return address
 
     def stream(self) -> int:
         return self._current_stream(self._index)
@@ -60,6 +67,10 @@ class CompiledRunner:
 class InterpretedRunner:
     def pointer(self, tensor: torch.Tensor) -> Any:
         return tensor
+
+    def address(self, address: int, dtype: torch.dtype) -> Any:
+        first = (ctypes.c_char * dtype.itemsize).from_address(address)
+        return torch.frombuffer(first, dtype=dtype)
 
     def stream(self) -> int:
         return 0
