@@ -15,13 +15,13 @@ from corechecker.agreement import Agreed, Agreement
 from corechecker.checks.replicas import Supply
 from corechecker.errors import CheckError, CorruptionError
 from corechecker.listeners import Listener, Verdict
-from corechecker.messages import describe
+from corechecker.messages import explain
 from corechecker.options import Keywords, Options
 from corechecker.records.findings import Report
 from corechecker.records.history import History
 from corechecker.records.statements import Statement, naming
+from corechecker.reporting import open_listeners
 from corechecker.router import ROUTER
-from corechecker.run_dir import ReportFile
 from corechecker.schedule import BudgetSchedule, Schedule
 from corechecker.steps import CheckedStep, Checks, News
 
@@ -97,7 +97,7 @@ class Checker:
                     "Another checker is open, and one checks every GEMM of the process. Use that "
                     "one, or close() it first; `with protect(model) as checker:` does so for you."
                 )
-            self._file = None if options.run_dir is None else ReportFile(options.run_dir)
+            self._listeners += open_listeners(options)
             Checker._open = self
             self._listeners += _listening_to_all
 
@@ -159,7 +159,6 @@ class Checker:
                 ROUTER.hold(False)
                 Checker._open, self._model = None, None
                 self._checks.close()
-                self._save()
                 for listener in self._listeners:
                     with _contained(type(listener).__name__):
                         listener.closed(self.report())
@@ -189,13 +188,11 @@ class Checker:
             raise
         verdict = self._end(index, model, step, None)
         problems = verdict.problems
-        trouble = f"Step {index} could not be checked: {problems[0]}" if problems else ""
         unresolved = any("unresolved" in counts for counts in verdict.totals.values())
         if verdict.findings and (unresolved or problems or self._options.on_fault == "raise"):
-            message = f"{describe(verdict.findings, verdict.faulty_sms)}\n{trouble}"
-            raise CorruptionError(message.rstrip(), verdict.findings)
+            raise CorruptionError(explain(verdict, self._options.run_dir), verdict.findings)
         if problems:
-            raise CheckError(trouble)
+            raise CheckError(f"Step {index} could not be checked: {problems[0]}")
         if verdict.findings:
             self._warn(verdict)
 
@@ -269,12 +266,9 @@ class Checker:
         return {device: list(sms) for device, sms in self._known.convicted.items() if sms}
 
     def _warn(self, verdict: Verdict) -> None:
-        message = describe(verdict.findings, verdict.faulty_sms)
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(explain(verdict, self._options.run_dir), RuntimeWarning, stacklevel=5)
 
     def _tell(self, verdict: Verdict) -> None:
-        if verdict.findings:
-            self._save()
         for listener in self._listeners:
             with _contained(type(listener).__name__):
                 listener.step_ended(verdict)
@@ -287,10 +281,6 @@ class Checker:
                     if not failed:
                         _LOG.exception("on_finding raised. The step's verdict stands.")
                     failed = True
-
-    def _save(self) -> None:
-        if self._file is not None:
-            self._file.write(self.report())
 
 
 @contextlib.contextmanager

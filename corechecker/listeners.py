@@ -29,6 +29,9 @@ class Verdict:
     problems: list[str] = field(default_factory=list)
     """Why it could not be checked."""
 
+    coverage: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Of this step on this rank, in the form of ``Report.coverage``."""
+
     faulty_sms: dict[str, list[int]] = field(default_factory=dict)
     last_clean_step: int | None = None
     """This step, if it was checked and clean. Steps after it are in doubt."""

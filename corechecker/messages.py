@@ -1,46 +1,163 @@
-"""What a user is told about a step's findings."""
+"""What a user is told about findings, in the same words wherever it is said."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
+from corechecker.listeners import Verdict
 from corechecker.records.findings import Finding
+
+SIMULATED = "The GPU was simulated, so no hardware was tested."
+EVIDENCE = "evidence-*.safetensors"
 
 _MOST_DEVICES = 8
 _MEANINGS = {
     "repaired": "wrong and repaired",
-    "outvoted": "replayed wrongly by a witness, to no harm",
+    "outvoted": "wrong only when run again, to no harm",
     "unexplained": "at odds with a checksum or with memory, though all votes agreed",
-    "unresolved": "disputed and NOT repaired",
+    "unresolved": "NOT repaired",
+}
+_SIGNS = {
+    "checksum": "a tile failed its checksum in {where}",
+    "audit": "a replayed tile differed in {where}",
+    "twin": "{where} gave another result when run again",
+    "recompute": "a recomputed activation differed from the forward pass in {where}",
+    "scan": "an SM failed the scan's {op} probe",
+    "replica": "the replicas' {op} differ{layer}",
 }
 
+Folder = str | os.PathLike[str]
 
-def describe(findings: Sequence[Finding], faulty_sms: Mapping[str, Sequence[int]]) -> str:
+
+def explain(verdict: Verdict, run_dir: Folder | None) -> str:
+    """The text of a CorruptionError: where, what was repaired, what is in doubt, what to do."""
     by_device: dict[str, list[Finding]] = {}
-    for finding in findings:
+    for finding in verdict.findings:
         by_device.setdefault(finding.device, []).append(finding)
-    lines = [f"Silent data corruption in step {findings[0].step}."]
+    blamed = [own[0] for own in by_device.values() if not all(f.tied_with for f in own)]
+    lines = [f"Silent data corruption in step {verdict.step}."]
     for device, own in list(by_device.items())[:_MOST_DEVICES]:
-        first, outcomes = own[0], Counter(finding.outcome for finding in own)
-        counts = "; ".join(f"{n} {_MEANINGS[outcome]}" for outcome, n in outcomes.items())
-        layer = f" of {first.layer!r}" if first.layer else ""
         lines += [
-            f"{device} (host {first.host}, rank {first.rank}): "
-            + _blame(own, faulty_sms.get(device, ())),
-            f"  Tiles: {counts}. The first was in the {first.phase} {first.op}{layer}.",
+            f"{device} (host {own[0].host}, rank {own[0].rank}): "
+            + _blame(own, verdict.faulty_sms.get(device, ())),
+            f"  Findings: {outcomes(verdict.totals[device])}.",
+            f"  The first: {sign(own[0])}.",
         ]
-    if len(by_device) > _MOST_DEVICES:
-        lines.append(f"And {len(by_device) - _MOST_DEVICES} more GPUs.")
-    if any(finding.outcome in ("unresolved", "unexplained") for finding in findings):
+    if (more := len(verdict.totals) - min(len(by_device), _MOST_DEVICES)) > 0:
+        lines.append(f"And {count(more, 'more GPU')}.")
+    if verdict.problems:
+        lines.append(f"Step {verdict.step} could not be checked: {verdict.problems[0]}")
+    lines.append(f"In doubt: {in_doubt(verdict.last_clean_step, verdict.step)}.")
+    seen = {outcome for counts in verdict.totals.values() for outcome in counts}
+    if verdict.problems or seen - {"repaired", "outvoted"}:
         lines.append("This step's gradients may be wrong.")
-    lines.append(
-        "Kernels that are not checked still use the same hardware: move the job to another GPU. "
-        "checker.report() has every finding."
-    )
-    return "\n".join(lines)
+    if any(finding.check == "replica" for finding in verdict.findings):
+        lines.append(
+            "If your code updates the replicas differently on purpose, pass replicas_every=0."
+        )
+    if blamed:
+        lines.append(
+            "Kernels that are not checked still use the same hardware: move the job to another GPU."
+        )
+    lines += ["Next:", *(f"  {line}" for line in _next((blamed or verdict.findings)[0], run_dir))]
+    return "\n".join(map(printable, lines))
 
 
 def _blame(findings: Sequence[Finding], convicted: Sequence[int]) -> str:
-    accused = sorted({f.sm for f in findings if f.sm is not None}.difference(convicted))
+    if not convicted and all(finding.tied_with for finding in findings):
+        others = some([str(rank) for rank in findings[0].tied_with or ()])
+        return f"the evidence cannot tell it from rank {others}, so this GPU may be sound."
+    scanned = {f.sm for f in findings if f.sm is not None and f.check == "scan"}
+    accused = {f.sm for f in findings if f.sm is not None} - scanned
     parts = [f"SM {sm} is convicted and quarantined" for sm in convicted]
-    parts += [f"SM {sm} lost a vote and is watched" for sm in accused]
-    return (", ".join(parts) or "the evidence names no SM") + "."
+    parts += [f"SM {sm} failed the scan" for sm in sorted(scanned.difference(convicted))]
+    parts += [f"SM {sm} lost a vote and is watched" for sm in sorted(accused.difference(convicted))]
+    return (some(parts) or "the evidence names no SM") + "."
+
+
+def _next(finding: Finding, run_dir: Folder | None) -> Iterator[str]:
+    if run_dir is not None:
+        yield report_command(run_dir)
+    yield f"{scan_command(finding.device)}  # on {finding.host}"
+    if run_dir is None:
+        yield "checker.report() has the findings. Pass run_dir to keep them on disk too."
+    elif files := evidence_in(Path(run_dir).expanduser()):
+        yield replay_command(files[-1])
+
+
+def sign(finding: Finding) -> str:
+    """What showed that something was wrong."""
+    layer = f" of {finding.layer!r}" if finding.layer else ""
+    return _SIGNS.get(finding.check, "the {check} check failed in {where}").format(
+        where=f"the {finding.phase} {finding.op}{layer}",
+        op=finding.op,
+        check=finding.check,
+        layer=f", first in {finding.layer!r}" if finding.layer else "",
+    )
+
+
+def outcomes(counts: Mapping[str, int]) -> str:
+    return "; ".join(f"{n:,} {_MEANINGS.get(outcome, outcome)}" for outcome, n in counts.items())
+
+
+def in_doubt(last_clean_step: int | None, step: int) -> str:
+    """The steps that a fault found in ``step`` may have spoiled, in work that no check saw."""
+    if last_clean_step is None:
+        return f"every step of this run up to step {step}, as none was found clean before"
+    first = min(last_clean_step + 1, step)
+    span = f"step {step}" if first == step else f"steps {first} to {step}"
+    return f"{span}, as the last clean checked step was {last_clean_step}"
+
+
+def convictions(faulty_sms: Mapping[str, Sequence[int]]) -> str:
+    return some([f"SM {sm} of {device}" for device, sms in faulty_sms.items() for sm in sms])
+
+
+def evidence_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.glob(EVIDENCE))
+    except OSError:
+        return []
+
+
+def report_command(run_dir: Folder) -> str:
+    return f"corechecker report {quoted(run_dir)}"
+
+
+def replay_command(file: Folder) -> str:
+    return f"corechecker replay {quoted(file)}"
+
+
+def scan_command(device: str) -> str:
+    if device.startswith("GPU-"):
+        return f"CUDA_VISIBLE_DEVICES={shlex.quote(device)} corechecker scan"
+    return "corechecker scan --device simulated"
+
+
+def quoted(path: Folder) -> str:
+    """A path that can be pasted into a shell in any folder."""
+    return printable(shlex.quote(os.path.abspath(os.path.expanduser(path))))
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Sequence[str], most: int = 8) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    if 0.999 < share < 1 - 1e-9:
+        return "over 99.9%"
+    return "under 0.1%" if 1e-9 < share < 0.001 else f"{abs(100 * share):.1f}%".replace(".0%", "%")

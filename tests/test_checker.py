@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import corechecker
-from corechecker import CheckError, CorruptionError, Report
+from corechecker import CheckError, CorruptionError
 from corechecker.checks import selftest
 from corechecker.devices import arithmetic, open_device, simulated
 from corechecker.faults import Fault, inject
@@ -340,26 +340,6 @@ def test_other_misuse_says_what_to_do():
         assert registrations() == before
     with pytest.raises(CheckError, match="closed"), checker.step():
         pass
-
-
-def test_run_dir_has_the_report_before_the_error_and_keeps_earlier_runs(model, tmp_path):
-    folder = tmp_path / "new" / "run"
-    checker = corechecker.protect(model, run_dir=folder)
-    with inject(FAULT), pytest.raises(CorruptionError):
-        train(model, checker)
-    (file,) = folder.iterdir()
-    assert Report.from_json(file.read_text()) == checker.report()
-    checker.close()
-    corechecker.protect(model, run_dir=folder).close()
-    assert len(list(folder.iterdir())) == 2
-
-
-def test_a_run_dir_that_fails_does_not_hide_the_finding(model, tmp_path):
-    checker = corechecker.protect(model, run_dir=tmp_path / "run")
-    (tmp_path / "run").rmdir()
-    with inject(FAULT), pytest.warns(match="could not write"), pytest.raises(CorruptionError):
-        train(model, checker)
-    (tmp_path / "run").mkdir()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

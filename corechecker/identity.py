@@ -1,0 +1,78 @@
+"""Which machine, which card and which software: what a vendor asks for. Nothing here raises."""
+
+import contextlib
+import importlib.metadata
+import platform
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import corechecker
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_LIBRARIES = (
+    "triton",
+    "transformers",
+    "accelerate",
+    "lightning",
+    "megatron-core",
+    "transformer-engine",
+    "flash-attn",
+)
+
+
+def host() -> dict[str, Any]:
+    """The host's name, its boot id (an SM's id may change at a boot) and the versions installed."""
+    versions = {
+        "corechecker": corechecker.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        **{name: _or_none(importlib.metadata.version, name) for name in _LIBRARIES},
+    }
+    return {
+        "host": _or_none(socket.gethostname),
+        "boot_id": _or_none(lambda: _BOOT_ID.read_text().strip()),
+        "versions": {name: version for name, version in versions.items() if version},
+    }
+
+
+def gpu(device: str) -> dict[str, str | None]:
+    """What NVML knows of the GPU with this id, and None for the rest.
+
+    It is looked up by UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
+    """
+    facts: dict[str, str | None] = dict.fromkeys(("serial", "pci", "vbios", "driver"))
+    if not device.startswith("GPU-"):
+        return facts
+    with contextlib.suppress(Exception):  # no package, no driver, or a GPU that fell off the bus
+        import pynvml as nvml
+
+        nvml.nvmlInit()
+        try:
+            facts["driver"] = _or_none(nvml.nvmlSystemGetDriverVersion)
+            card = _card(nvml, device)
+            facts["serial"] = _or_none(nvml.nvmlDeviceGetSerial, card)  # GeForce cards have none
+            facts["pci"] = _or_none(lambda: nvml.nvmlDeviceGetPciInfo(card).busId)
+            facts["vbios"] = _or_none(nvml.nvmlDeviceGetVbiosVersion, card)
+        finally:
+            nvml.nvmlShutdown()  # NVML counts its users, so torch's own session stays open
+    return facts
+
+
+def _card(nvml: Any, device: str) -> Any:
+    try:
+        return nvml.nvmlDeviceGetHandleByUUID(device)
+    except nvml.NVMLError_NotFound:  # CUDA's UUID may be that of a MIG instance
+        instance = nvml.nvmlDeviceGetHandleByUUID(device.replace("GPU-", "MIG-", 1))
+        return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
+
+
+def _or_none(ask: Callable[..., str | bytes], *args: object) -> str | None:
+    with contextlib.suppress(Exception):
+        answer = ask(*args)
+        return answer.decode() if isinstance(answer, bytes) else answer
+    return None

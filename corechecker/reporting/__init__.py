@@ -1,0 +1,17 @@
+"""What the operator reads: the event log, the first and last line of a run, and the report."""
+
+from corechecker.listeners import Listener
+from corechecker.options import Options
+from corechecker.ranks import this_rank
+from corechecker.reporting.announcer import Announcer
+from corechecker.reporting.event_log import EventLog
+
+
+def open_listeners(options: Options) -> list[Listener]:
+    """The listeners that every checker has."""
+    listeners: list[Listener] = []
+    if options.run_dir is not None:
+        listeners.append(EventLog(options.run_dir, options))
+    if this_rank() == 0:
+        listeners.append(Announcer(options))
+    return listeners

@@ -1,0 +1,257 @@
+"""Finds event logs and stored reports, and reads both as streams of valid events."""
+
+import codecs
+import fnmatch
+import hashlib
+import io
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from corechecker.messages import count
+from corechecker.records import findings
+from corechecker.reporting import event_log
+
+Event = dict[str, Any]
+
+_HEAD = 4096
+_GRAVE = ("finding", "omitted", "conviction")
+_NONE = type(None)
+_INT, _TEXT = (int,), (str,)
+_INT_OR_NONE, _TEXT_OR_NONE = (int, _NONE), (str, _NONE)
+_LIST_OR_NONE, _DICT_OR_NONE = (list, _NONE), (dict, _NONE)
+_KIND = {
+    "step": _INT,
+    "device": _TEXT,
+    "sm": _INT_OR_NONE,
+    "check": _TEXT,
+    "outcome": _TEXT,
+    "tied_with": _LIST_OR_NONE,
+}
+_FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+    "start": {
+        "log": _TEXT,
+        "rank": _INT,
+        "world_size": _INT,
+        "group": _LIST_OR_NONE,
+        "host": _TEXT_OR_NONE,
+        "boot_id": _TEXT_OR_NONE,
+        "versions": _DICT_OR_NONE,
+        "options": _DICT_OR_NONE,
+    },
+    "run": {"run": _TEXT},
+    "device": {
+        "device": _TEXT,
+        "sms": (list,),
+        **dict.fromkeys(("name", "serial", "pci", "vbios", "driver"), _TEXT_OR_NONE),
+    },
+    "conviction": {
+        "step": _INT,
+        "device": _TEXT,
+        "sms": (list,),
+        "host": _TEXT_OR_NONE,
+        "rank": _INT_OR_NONE,
+    },
+    "finding": {
+        **_KIND,
+        "host": _TEXT,
+        "rank": _INT,
+        "layer": _TEXT_OR_NONE,
+        "phase": _TEXT,
+        "op": _TEXT,
+        "shape": _LIST_OR_NONE,
+        "tile": _LIST_OR_NONE,
+        "error": (float, int, str, _NONE),
+    },
+    "omitted": {**_KIND, "count": _INT},
+    "step": {
+        "step": _INT,
+        "steps": _INT,
+        "checked": (bool,),
+        "simulated": (bool,),
+        "findings": _INT,
+        "gemms_checked": _INT,
+        "tiles_replayed": _INT,
+        "coverage": (dict,),
+        "unchecked": _DICT_OR_NONE,
+        "problem": _TEXT_OR_NONE,
+        "last_clean_step": _INT_OR_NONE,
+    },
+    "gap": {"events": _INT},
+    "end": {"steps": _INT},
+}
+"""The types of each event's fields. Those that may be None may be absent. Others are ignored."""
+
+
+@dataclass
+class Notes:
+    """What was odd about the input."""
+
+    texts: list[str] = field(default_factory=list)
+    damaged: bool = False
+    """Something is lost that may have been a finding."""
+
+    def add(self, path: Path, text: str, *, damage: bool = False) -> None:
+        self.texts.append(f"{path} {text}")
+        self.damaged |= damage
+
+
+def find(paths: Iterable[str | os.PathLike[str]], notes: Notes) -> list[Path]:
+    """The files named, and those of ours below the folders named. Each comes once."""
+    found: dict[str, Path] = {}
+    for path in (Path(path).expanduser() for path in paths):
+        if not os.path.exists(path):
+            raise ValueError(f"{path} does not exist. Name the run_dir that protect() was given.")
+        files = list(_search(path, notes)) if path.is_dir() else [path]
+        if not files:
+            notes.add(path, "holds no event log or report.", damage=True)
+        found.update((os.path.realpath(file), file) for file in files)
+    return list(found.values())
+
+
+def _search(folder: Path, notes: Notes) -> Iterator[Path]:
+    def unreadable(error: OSError) -> None:
+        notes.add(Path(error.filename), f"cannot be read: {error.strerror}.", damage=True)
+
+    for parent, _, names in os.walk(folder, onerror=unreadable):
+        for path in (Path(parent, name) for name in sorted(names)):
+            if fnmatch.fnmatch(path.name, "events-*-rank*.jsonl"):
+                yield path
+            elif path.suffix in (".json", ".jsonl") and path.is_file():
+                try:
+                    with path.open("rb") as file:
+                        if _format(file.read(_HEAD)) in (event_log.FORMAT, findings.FORMAT):
+                            yield path
+                except OSError as error:
+                    notes.add(path, f"cannot be read: {error.strerror}.")
+
+
+def _format(head: bytes) -> str | None:
+    """The first format named: a manifest, say, names its own before that of the report in it."""
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    named = re.search(r'"format"\s*:\s*"([\w-]+)"', text)
+    return named[1] if named else None
+
+
+def read(path: Path, notes: Notes) -> Iterator[Event]:
+    """A file's events. Each log in it begins with a "start" event, and a stored report is one
+    "report" event. A format version that is too new is a ValueError."""
+    try:
+        with path.open("rb") as file:
+            head = file.peek(_HEAD)[:_HEAD]
+            encoding = json.detect_encoding(head)
+            text = io.TextIOWrapper(file, encoding, errors="replace")
+            if not head:
+                notes.add(path, "is empty: its disk may have been full.", damage=True)
+            elif path.suffix == ".jsonl" or _format(head) == event_log.FORMAT:
+                yield from _log(text, path, notes)
+            else:
+                yield from _report(text.read(), path, notes)
+            if head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                notes.add(path, "begins with a byte order mark (BOM), which was skipped.")
+            if "\r" in "".join(text.newlines or ()):
+                notes.add(path, "has CRLF line ends, which were accepted.")
+    except OSError as error:
+        notes.add(path, f"cannot be read: {error.strerror}.", damage=True)
+
+
+def _log(lines: Iterable[str], path: Path, notes: Notes) -> Iterator[Event]:
+    started = False
+    damaged = first_damaged = 0
+    for number, line in enumerate(lines, start=1):
+        try:
+            event = json.loads(line.removeprefix("\ufeff"))  # cat leaves each file's BOM in place
+        except (ValueError, RecursionError):
+            event = None
+            if not line.strip():
+                continue
+            if not line.endswith("\n"):
+                hides = not started or any(f'"{kind}"' in line[:25] for kind in _GRAVE)
+                notes.add(path, f"has a torn last line ({number}), now skipped.", damage=hides)
+                continue
+        kind = event.get("event") if type(event) is dict else None
+        if type(kind) is str and "format" in event:
+            started = _is_readable(event, path)
+        if not started or type(kind) is not str or not _is_valid(event, kind):
+            damaged, first_damaged = damaged + 1, first_damaged or number
+            started = started and kind != "start"
+        elif kind in _FIELDS:
+            yield event
+    if damaged:
+        text = f"has {count(damaged, 'line')} that cannot be read, first line {first_damaged}."
+        notes.add(path, text, damage=True)
+
+
+def _is_readable(start: Event, path: Path) -> bool:
+    if start["format"] != event_log.FORMAT or start["event"] != "start":
+        return False
+    if (version := start.get("version")) != event_log.VERSION:
+        raise ValueError(
+            f"{path} has format version {version!r}, and this corechecker reads version "
+            f"{event_log.VERSION}. Upgrade corechecker."
+        )
+    return True
+
+
+def _is_valid(event: Event, kind: str) -> bool:
+    for name, types in _FIELDS.get(kind, {}).items():
+        value = event.setdefault(name, None)
+        if type(value) not in types:
+            return False
+        if type(value) is list and not all(type(item) is int for item in value):
+            return False
+    if kind == "step" and not _has_counts(event["coverage"], event["unchecked"] or {}):
+        return False
+    return type(event.setdefault("time", None)) in _TEXT_OR_NONE
+
+
+def _has_counts(coverage: dict[str, Any], unchecked: dict[str, Any]) -> bool:
+    try:
+        shares = [share for shares in coverage.values() for share in shares.values()]
+        return all(0 <= share <= 1.001 for share in shares) and sum(unchecked.values()) >= 0
+    except (AttributeError, TypeError):
+        return False
+
+
+def _report(text: str, path: Path, notes: Notes) -> Iterator[Event]:
+    try:
+        report = findings.Report.from_json(text)
+    except ValueError as error:
+        if "Upgrade" in str(error):
+            raise ValueError(f"{path}: {error}") from error
+        notes.add(path, f"cannot be read. {error}", damage=True)
+        return
+    try:
+        events = json.loads(json.dumps(list(_as_events(report))))
+        counts = report.steps, report.steps_checked, report.gemms_checked, report.tiles_replayed
+        valid = (
+            all(_is_valid(event, event["event"]) for event in events)
+            and all(type(number) is int for number in (*counts, report.last_clean_step or 0))
+            and _has_counts(report.coverage, report.unchecked)
+        )
+    except (AttributeError, TypeError):
+        valid = False
+    if not valid:
+        notes.add(path, "cannot be read: a field of this report has the wrong type.", damage=True)
+        return
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    yield {"event": "report", "id": digest, "report": report, "events": events}
+
+
+def _as_events(report: findings.Report) -> Iterator[Event]:
+    listed = Counter((finding.device, finding.outcome) for finding in report.findings)
+    for finding in report.findings:
+        yield {"event": "finding", **finding.to_dict()}
+    step = max((finding.step for finding in report.findings), default=0)
+    for device, outcomes in report.totals.items():
+        for outcome, total in outcomes.items():
+            if rest := total - listed[device, outcome]:
+                kind = {"device": device, "check": "unknown", "outcome": outcome}
+                yield {"event": "omitted", "step": step, **kind, "count": rest}
+    for device, sms in report.faulty_sms.items():
+        yield {"event": "conviction", "step": step, "device": device, "sms": sms}

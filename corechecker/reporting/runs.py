@@ -1,0 +1,187 @@
+"""What the logs say about one run."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from corechecker.records.findings import Report
+from corechecker.reporting.reader import Event
+from corechecker.reporting.timeline import Timeline
+
+CLEAN, COULD_NOT_CHECK, CORRUPTION = "clean", "could not check", "corruption"
+
+_MOST_MISSING = 1000
+
+
+@dataclass(kw_only=True)
+class Run:
+    """First one rank's log, and then the sum of all that have the same ``id``."""
+
+    id: str
+    source: str
+    """The first file that told of it."""
+
+    met: bool = False
+    """Its ranks have agreed on ``id``, which they do in their first checked step."""
+
+    ranks: set[int] = field(default_factory=set)
+    members: range | list[int] = range(0)
+    options: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, Any] = field(default_factory=dict)
+    started: str | None = None
+    last_heard: str | None = None
+    unfinished: int = 0
+    """Logs that have no "end" event."""
+
+    simulated: bool = False
+    steps: int = 0
+    steps_checked: int = 0
+    steps_failed: int = 0
+    problem: str | None = None
+    gemms_checked: int = 0
+    tiles_replayed: int = 0
+    unchecked: Counter[str] = field(default_factory=Counter)
+    first_finding_step: int | None = None
+    last_clean_step: int | None = None
+    """The last one before the first finding."""
+
+    findings_logged: int = 0
+    timeline: Timeline = field(default_factory=Timeline)
+    _shares: dict[str, dict[str, float]] = field(default_factory=dict)  # summed over steps
+
+    @classmethod
+    def from_start(cls, event: Event, source: str) -> "Run":
+        return cls(
+            id=event["log"],
+            source=source,
+            ranks={event["rank"]},
+            members=event["group"] or range(event["world_size"]),
+            options=event["options"] or {},
+            versions=event["versions"] or {},
+            started=event["time"],
+            last_heard=event["time"],
+            unfinished=1,
+        )
+
+    @classmethod
+    def from_report(cls, report: Report, digest: str, source: str) -> "Run":
+        return cls(
+            id=digest,
+            source=source,
+            met=True,
+            simulated=bool(report.simulated),
+            steps=report.steps,
+            steps_checked=report.steps_checked,
+            gemms_checked=report.gemms_checked,
+            tiles_replayed=report.tiles_replayed,
+            unchecked=Counter(report.unchecked),
+            last_clean_step=report.last_clean_step,
+            _shares=report.coverage,
+        )
+
+    def add_step(self, event: Event) -> None:
+        step, counts = event["step"], self.timeline.at(event["step"])
+        self.steps = event["steps"]
+        self.simulated |= event["simulated"]
+        self.gemms_checked += event["gemms_checked"]
+        self.tiles_replayed += event["tiles_replayed"]
+        if event["unchecked"]:
+            self.unchecked.update(event["unchecked"])
+        if event["checked"]:
+            self.steps_checked += 1
+            counts.checked += 1
+            self._add_shares(event["coverage"])
+        if event["problem"]:
+            self.steps_failed += 1
+            counts.failed += 1
+            self.problem = self.problem or f"step {step}: {event['problem']}"
+        if event["findings"]:
+            counts.told += event["findings"]
+            self.found_in(step)
+            clean = [event["last_clean_step"]]
+            if step != self.first_finding_step:  # a later replica check can widen the doubt
+                clean.append(self.last_clean_step)
+            self.last_clean_step = None if None in clean else min(clean)
+        elif event["checked"] and self.first_finding_step is None:
+            self.last_clean_step = step
+
+    def add_findings(self, step: int, count: int) -> None:
+        self.findings_logged += count
+        self.timeline.at(step).logged += count
+        self.found_in(step)
+
+    def found_in(self, step: int) -> None:
+        if self.first_finding_step is None or step < self.first_finding_step:
+            self.first_finding_step = step
+            if self.last_clean_step is not None and self.last_clean_step >= step:
+                self.last_clean_step = None  # a stored report has only the newest one
+
+    def add_rank(self, other: "Run") -> None:
+        self.ranks |= other.ranks
+        self.started = min(filter(None, (self.started, other.started)), default=None)
+        self.last_heard = max(filter(None, (self.last_heard, other.last_heard)), default=None)
+        self.unfinished += other.unfinished
+        self.simulated |= other.simulated
+        self.steps = max(self.steps, other.steps)
+        self.steps_checked = max(self.steps_checked, other.steps_checked)
+        self.steps_failed = max(self.steps_failed, other.steps_failed)
+        self.problem = self.problem or other.problem
+        self.gemms_checked += other.gemms_checked
+        self.tiles_replayed += other.tiles_replayed
+        self.unchecked += other.unchecked
+        self.findings_logged += other.findings_logged
+        known = min(self, other, key=Run._seniority)
+        self.first_finding_step = known.first_finding_step
+        self.last_clean_step = known.last_clean_step
+        self.timeline.add_rank(other.timeline)
+        self._add_shares(other._shares)
+
+    @property
+    def verdict(self) -> str:
+        if self.first_finding_step is not None:
+            return CORRUPTION
+        return CLEAN if self.steps_checked and not self.steps_failed else COULD_NOT_CHECK
+
+    @property
+    def findings(self) -> int:
+        """With those of ranks whose logs are missing, which the others have counted."""
+        return sum(span.findings for span in self.timeline.spans())
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        missing = (rank for rank in self.members if rank not in self.ranks)
+        return list(itertools.islice(missing, _MOST_MISSING)) if self.met else []
+
+    @property
+    def coverage(self) -> dict[str, dict[str, float]]:
+        """The mean over checked steps and ranks."""
+        return {
+            measure: {check: share / total for check, share in shares.items()}
+            for measure, shares in self._shares.items()
+            if (total := sum(shares.values()))
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        names = (
+            "id verdict simulated source started last_heard missing_ranks steps steps_checked "
+            "steps_failed problem findings first_finding_step last_clean_step gemms_checked "
+            "tiles_replayed unchecked coverage options versions"
+        )
+        return {
+            **{name: getattr(self, name) for name in names.split()},
+            "ranks": sorted(self.ranks),
+            "timeline": [span._asdict() for span in self.timeline.spans()],
+        }
+
+    def _seniority(self) -> tuple[bool, int]:
+        """Least for the log with the earliest finding, or else for the one that went furthest."""
+        if self.first_finding_step is not None:
+            return False, self.first_finding_step
+        return True, 1 if self.last_clean_step is None else -self.last_clean_step
+
+    def _add_shares(self, coverage: dict[str, dict[str, float]]) -> None:
+        for measure, shares in coverage.items():
+            sums = self._shares.setdefault(measure, {})
+            for check, share in shares.items():
+                sums[check] = sums.get(check, 0) + share
