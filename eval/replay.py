@@ -45,7 +45,8 @@ class Replayer:
                 stages.checksum(active)
                 if trial.fault == "operand-flip":
                     _flip_in_memory(gemm.a, chance)
-                stages.product(active, check=True, audit=device.choose_audit(stages.tiles))
+                audit = device.choose_audit(stages.tiles, gemm.precision)
+                stages.product(active, check=True, audit=audit)
                 if trial.fault == "output-flip":
                     _flip_in_memory(gemm.out, chance)
                 self._observe(trial, device, gemm, healthy)

@@ -39,7 +39,7 @@ expected = [
     *(1, 1001, 768, 512),
     *stages._lease.pointers,
     *launcher.board_pointers,
-    *(launcher.launches, plan.tiles, plan.tiles, 7, 3),
+    *(launcher.launches, plan.tiles, plan.tiles, 7, 3, 100),
     launcher.workspace(0).descriptors,
     0,  # the profiler's scratch
 ]

@@ -57,7 +57,7 @@ class KernelDevice(Device):
         with self._lock, self.current():
             yield Launches(self.launcher, gemm, tiling)
 
-    def drain(self) -> Ledger:
+    def _drain(self) -> Ledger:
         with self._lock:
             self.synchronize()
             totals = self._board.totals.tolist()

@@ -58,7 +58,7 @@ class SimulatedDevice(Device):
         with self._lock, arithmetic.true_fp32():
             yield _Stages(self, gemm.grouped(), tiling or self._choose_tiling(gemm))
 
-    def drain(self) -> Ledger:
+    def _drain(self) -> Ledger:
         with self._lock:
             ledger = Ledger(
                 ballots=tuple(self._ballots),
@@ -149,6 +149,12 @@ class _Part:
 
     def index(self, group: int, strip: int, panel: int) -> int:
         return self.first + (group * self.grid[1] + strip) * self.grid[2] + panel
+
+    def worst(self, by_row: torch.Tensor) -> torch.Tensor:
+        """For each tile, the highest value among its rows."""
+        groups, strips, panels = self.grid
+        padded = torch.nn.functional.pad(by_row, (0, 0, 0, -by_row.shape[1] % self.tiling.rows))
+        return padded.reshape(groups, strips, -1, panels).amax(2).flatten()
 
     def addend_fingerprint(self, index: int) -> int | None:
         addend = self.gemm.addend
@@ -252,9 +258,28 @@ class _Stages:
     def replay(self, faults: Sequence[ArmedFault], call: int) -> None:
         for part in self._parts:
             if part.suspects:
-                acc = arithmetic.accumulate(part.gemm)
-                for suspect in part.suspects:
-                    self._vote(faults, part, suspect, acc, call)
+                self._replay(faults, part, call)
+
+    def _replay(self, faults: Sequence[ArmedFault], part: _Part, call: int) -> None:
+        acc, out = arithmetic.accumulate(part.gemm), part.gemm.out
+        # Most tiles are audits that healthy witnesses clear. Their work is done once for all.
+        healthy = arithmetic.finish(acc, part.gemm, ()).to(out.dtype)
+        grades = part.worst(part.checksum.grades(acc)).tolist()
+        faulty = {armed.fault.sm for armed in faults}
+        for suspect in part.suspects:
+            owner, where = (
+                self._owners[suspect.index % len(self._owners)],
+                part.where(suspect.index),
+            )
+            witnesses = list(self._device._witnesses(owner))
+            if (
+                len(set(witnesses[:2]) - faulty) == 2
+                and grades[suspect.index - part.first] == Grade.PASS
+                and fingerprint(healthy[where]) == fingerprint(out[where])
+            ):
+                self._device._replayed += 1
+            else:
+                self._vote(faults, part, suspect, owner, witnesses, acc, call)
 
     def _checker(self, item: int) -> int:
         return self._checkers[item % len(self._checkers)]
@@ -265,10 +290,7 @@ class _Stages:
         return _within(range(self._owners.index(sm), self.tiles, len(self._owners)), part)
 
     def _file_suspects(self, part: _Part, by_row: torch.Tensor, audit: range) -> None:
-        groups, strips, panels = part.grid
-        padding = (0, 0, 0, strips * self._tiling.rows - by_row.shape[1])
-        by_tile = torch.nn.functional.pad(by_row, padding).view(groups, strips, -1, panels)
-        grades = by_tile.amax(2).flatten()
+        grades = part.worst(by_row)
         owed = set((grades.nonzero().flatten() + part.first).tolist())
         for sm, standing in self._device._standings.items():
             if standing & Standing.WATCHED:
@@ -285,6 +307,8 @@ class _Stages:
         faults: Sequence[ArmedFault],
         part: _Part,
         suspect: _Suspect,
+        owner: int,
+        witnesses: Sequence[int],
         acc: torch.Tensor,
         call: int,
     ) -> None:
@@ -293,10 +317,9 @@ class _Stages:
         group, _, panel = place = part.place(index)
         where = part.where(index)
         checksum = part.checksum.of_tile(group, where[1], panel)
-        owner = self._owners[index % len(self._owners)]
         stored = fingerprint(part.gemm.out[where])
         votes: list[Vote] = []
-        for sm in device._witnesses(owner):
+        for sm in witnesses:
             mine = acc[where].clone()
             corrupt(mine, faults, sm, "accumulator", (self._launch, "replay", index))
             tile = arithmetic.finish(mine, part.gemm, where).to(part.gemm.out.dtype, copy=True)

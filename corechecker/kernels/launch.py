@@ -144,8 +144,8 @@ class Launches:
     ) -> None:
         if self._lease is None:
             self._prepare()
-        stride, phase = (1, -1) if audit is None else (audit.step, audit.start)
-        self._start("product", check, faults, self.plan.product_grid, stride, phase, check)
+        audited = (audit.step, audit.start, audit.stop) if audit else (1, 0, 0)
+        self._start("product", check, faults, self.plan.product_grid, *audited, check)
         self._launcher.tiles_queued += self.plan.tiles
 
     def replay(self, faults: Sequence[ArmedFault], call: int) -> None:

@@ -179,7 +179,9 @@ def file_suspect(
     tl.atomic_add(board.totals + at.UNWITNESSED, owed.to(tl.int64), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["tiles", "share", "launch", "audit_stride", "audit_phase"])
+@triton.jit(
+    do_not_specialize=["tiles", "share", "launch", "audit_stride", "audit_phase", "audit_end"]
+)
 def product_kernel(
     p: Problem,
     s: Scratch,
@@ -192,12 +194,14 @@ def product_kernel(
     share: tl.tensor,
     audit_stride: tl.tensor,
     audit_phase: tl.tensor,
+    audit_end: tl.tensor,
     CHECK: tl.constexpr,
 ) -> None:
     """``out = alpha·A·B + beta·addend``. Each block takes tiles from a queue until it is empty.
 
     With CHECK, it grades each accumulator before rounding. It files a tile for replay if the grade
-    is not PASS, if its SM is watched, or if ``index % audit_stride == audit_phase``.
+    is not PASS, if its SM is watched, or if ``index % audit_stride == audit_phase`` and
+    ``index < audit_end``.
     """
     sm = current_sm(placement, 0)
     standing = standing_of(board, sm)
@@ -224,7 +228,7 @@ def product_kernel(
                     owner = tl.full((), at.NOBODY, tl.int32)
                     standing |= standing_of(board, sm)
                 owed = (owner_grade != PASS) | (standing & at.WATCHED != 0)
-                if owed | (index % audit_stride == audit_phase):
+                if owed | ((index % audit_stride == audit_phase) & (index < audit_end)):
                     file_suspect(p, s, board, t, index, owner, owner_grade, owed, V)
         share -= 1
         index = take(queue, share, tiles)

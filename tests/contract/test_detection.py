@@ -88,13 +88,27 @@ def test_an_audit_finds_what_is_below_the_limit(device):
 
 def test_audits_come_now_and_then_with_a_wave_of_tiles(where):
     device = open_device(where)
-    audits = [audit for _ in range(3200) if (audit := device.choose_audit(1000)) is not None]
+    chosen = [device.choose_audit(1000, "bf16") for _ in range(3200)]
+    audits = [audit for audit in chosen[2:] if audit is not None]
     assert 70 < len(audits) < 130
     assert all(len(device.sms) // 4 <= len(audit) <= len(device.sms) // 3 for audit in audits)
     assert len({audit.start for audit in audits}) > 10
-    device.audit_chance = 1
-    device.checked_gemm(spread_gemm(device), 0)
-    assert device.drain().replayed > 0
+
+
+def test_each_step_opens_with_audits_of_every_sm_in_each_precision(device):
+    def opening(tiles, precision="bf16"):
+        return list(iter(lambda: device.choose_audit(tiles, precision), None))
+
+    assert opening(1000) == []
+    device.audit_chance = 1e-9
+    assert opening(1000) == opening(1000, "fp32") == [range(len(device.sms))] * 2
+    assert opening(1000) == []
+    device.drain()
+    assert opening(0) == []
+    assert len(opening(1)) in (6, 7)
+    device.drain()
+    device.checked_gemm(spread_gemm(device, waves=2), 0)
+    assert device.drain().replayed == len(device.sms)
 
 
 def test_after_one_lost_vote_every_tile_of_that_sm_is_replayed(device):

@@ -33,7 +33,7 @@ class Layer:
                 self.routes.append((launches.reused is not None, launches.plan.transposed))
 
         monkeypatch.setattr(launch.Launches, "checksum", recording)
-        monkeypatch.setattr(Device, "choose_audit", lambda self, tiles: None)
+        monkeypatch.setattr(Device, "choose_audit", lambda self, *_: None)
         if INTERPRETED:
             tiling = {"small": Tiling(32, columns, 64, 8, 1, 1)}
             monkeypatch.setattr(sharing, "FEWEST_ELEMENTS", 0)

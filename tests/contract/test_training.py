@@ -21,7 +21,9 @@ def trained(where, faults, protected=True):
     return model, checker.report()
 
 
-def test_faulty_sms_are_named_and_the_weights_end_healthy(where):
+def test_faulty_sms_are_named_and_the_weights_end_healthy(where, monkeypatch):
+    if INTERPRETED:  # they would double its time
+        monkeypatch.setattr("corechecker.devices.base.OPENING_AUDITS", 0)
     healthy, report = trained(where, [])
     assert (report.findings, report.faulty_sms, report.steps_checked) == ([], {}, 2)
     for sms in ([7], [2, 9]):

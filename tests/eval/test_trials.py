@@ -9,7 +9,7 @@ from corechecker.devices import open_device
 from corechecker.verdict import Tally
 from eval.campaign import Campaign
 from eval.capture import Captured, Damage, as_bits, capture, damage, healthy_product
-from eval.fault_models import CATALOGUE, CONTROLS, FAULTS
+from eval.fault_models import CATALOGUE, CONTROLS, FAULTS, FaultModel
 from eval.plan import PLANS, Key, plan_for
 from eval.rivals import loss_watch, product_rivals
 
@@ -99,7 +99,9 @@ def test_steps_count_from_the_start_of_the_fault(campaign, monkeypatch):
     assert burst.exact
 
 
-def test_errors_that_pass_before_the_audit_are_not_hidden(campaign):
+def test_errors_that_pass_before_the_audit_are_not_hidden(campaign, monkeypatch):
+    late = {**FAULTS["below-limit"].fields, "phase": "backward"}  # after the opening audits
+    monkeypatch.setitem(CATALOGUE, "below-limit", FaultModel("", late))
     trial = campaign.run(Key("steps", "below-limit", 0))
     assert (trial.first_check, trial.changed, trial.exact) == ("audit", True, False)
 
