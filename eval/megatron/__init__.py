@@ -1,0 +1,1 @@
+"""The evaluation under Megatron-Core: preparing models and data, and measuring on several ranks."""

@@ -1,0 +1,253 @@
+"""A Megatron GPT with the architecture of a Hugging Face config, and its training step."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import (
+    model_parallel_cuda_manual_seed,
+    set_defaults_if_not_set_tensor_model_parallel_attributes,
+)
+from megatron.core.transformer import TransformerConfig
+
+from eval.megatron import shims
+
+TIMEOUT_MINUTES = 10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The sizes of each kind of parallelism. Data parallelism takes the ranks that are left."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    virtual_stages: int | None = None
+
+
+def start(layout: Layout, *, seed: int = 0) -> torch.device:
+    """Sets Megatron up in the running process group: on the CPU over gloo, else on this GPU."""
+    on_cpu = dist.get_backend() == "gloo"
+    if on_cpu:
+        shims.install()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.virtual_stages,
+        expert_model_parallel_size=layout.ep,
+        distributed_timeout_minutes=TIMEOUT_MINUTES,
+    )
+    torch.manual_seed(seed)
+    model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
+    if on_cpu:
+        # The line above has given each tensor-parallel rank a seed of its own, on the generator
+        # from which they must all draw the same whole weights.
+        torch.manual_seed(seed + parallel_state.get_pipeline_model_parallel_rank())
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def tiny_config(*, layers: int = 2, experts: int | None = None) -> Any:
+    """What :func:`build` reads of a Hugging Face config, without the import of transformers."""
+    return SimpleNamespace(
+        model_type="qwen3_moe" if experts else "llama",
+        vocab_size=128,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        max_position_embeddings=128,
+        rms_norm_eps=1e-6,
+        rope_parameters={"rope_type": "default", "rope_theta": 10_000},
+        tie_word_embeddings=False,
+        num_experts=experts,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+    )
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def _transformer_config(config: Any, layout: Layout, dtype: torch.dtype, **more: Any) -> Any:
+    fields = {
+        "num_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "num_attention_heads": config.num_attention_heads,
+        "num_query_groups": config.num_key_value_heads,
+        "kv_channels": head_size(config),
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": config.rms_norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": config.model_type == "qwen2",
+        "qk_layernorm": config.model_type.startswith("qwen3"),
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "attention_softmax_in_fp32": True,
+        "bf16": dtype == torch.bfloat16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.virtual_stages,
+        "expert_model_parallel_size": layout.ep,
+        # Batched transfers mix up the two directions between two interleaved stages.
+        "overlap_p2p_comm": bool(layout.virtual_stages),
+        "batch_p2p_comm": not layout.virtual_stages,
+        "finalize_model_grads_func": finalize_model_grads,
+    }
+    if getattr(config, "num_experts", None):
+        fields |= {
+            "num_moe_experts": config.num_experts,
+            "moe_router_topk": config.num_experts_per_tok,
+            "moe_ffn_hidden_size": config.moe_intermediate_size,
+            "moe_router_load_balancing_type": "none",
+        }
+    return TransformerConfig(**fields | more)
+
+
+def build(
+    config: Any, layout: Layout, where: torch.device, dtype: torch.dtype, **options: Any
+) -> list[Any]:
+    """This rank's chunks, one for each virtual stage. ``options`` go to ``TransformerConfig``."""
+    on_cpu = where.type == "cpu"
+    transformer = _transformer_config(
+        config, layout, dtype, use_cpu_initialization=on_cpu, **options
+    )
+    kind = {"num_experts": transformer.num_moe_experts, "qk_layernorm": transformer.qk_layernorm}
+    if not on_cpu and importlib.util.find_spec("transformer_engine"):
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**kind)
+    else:
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(**kind, normalization="RMSNorm")
+    rope = config.rope_parameters
+    chunks = []
+    for stage in range(layout.virtual_stages) if layout.virtual_stages else [None]:
+        place = {"ignore_virtual": False, "vp_stage": stage}
+        chunk = GPTModel(
+            transformer,
+            spec,
+            config.vocab_size,
+            config.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(**place),
+            post_process=parallel_state.is_pipeline_last_stage(**place),
+            share_embeddings_and_output_weights=config.tie_word_embeddings,
+            position_embedding_type="rope",
+            rotary_base=rope["rope_theta"],
+            rope_scaling=rope["rope_type"] == "llama3",
+            rope_scaling_factor=rope.get("factor", 8.0),
+            vp_stage=stage,
+        )
+        for parameter in chunk.parameters():
+            set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+        chunks.append(chunk.to(where, dtype))
+    return chunks
+
+
+class Training:
+    """A model with its DDP wrappers and optimizer, as Megatron-LM's ``pretrain`` sets them up.
+
+    ``model`` is the list of wrapped chunks. Every rank makes one, with the same arguments.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        layout: Layout,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        distributed_optimizer: bool = True,
+        lr: float = 1e-3,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        self.where = start(layout, seed=seed)
+        self.chunks = build(config, layout, self.where, dtype, **options)
+        wrapping = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=distributed_optimizer
+        )
+        self.model = [DistributedDataParallel(c.config, wrapping, c) for c in self.chunks]
+        self.optimizer = get_megatron_optimizer(
+            OptimizerConfig(
+                lr=lr,
+                bf16=dtype == torch.bfloat16,
+                params_dtype=dtype,
+                use_distributed_optimizer=distributed_optimizer,
+            ),
+            self.model,
+        )
+
+    def forward_backward(self, batches: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Leaves the gradients of the micro-batches, each (batch, sequence + 1) tokens.
+
+        Returns their mean loss on the last pipeline stage, and 0 on the others.
+        """
+        for chunk in self.model:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        losses = get_forward_backward_func()(
+            forward_step_func=self._forward,
+            data_iterator=[iter(batches) for _ in self.model],
+            model=self.model,
+            num_microbatches=len(batches),
+            micro_batch_size=batches[0].shape[0],
+            seq_length=batches[0].shape[1] - 1,
+            forward_only=False,
+        )
+        total = sum((each["loss"] for each in losses), torch.zeros((), device=self.where))
+        return total / len(batches)
+
+    def step(self, batches: Sequence[torch.Tensor]) -> float:
+        """One optimizer step. Every rank gets the mean loss over the global batch."""
+        loss = self.forward_backward(batches)
+        self.optimizer.step()
+        return global_loss(loss)
+
+    def _forward(self, batches: Iterator[torch.Tensor], chunk: Any) -> tuple[torch.Tensor, Any]:
+        tokens = next(batches).to(self.where)
+        # Without a mask Megatron's attention is causal, and RoPE needs no positions.
+        return chunk(tokens[:, :-1], None, None, labels=tokens[:, 1:]), _mean_loss
+
+
+def _mean_loss(losses: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    loss = losses.float().mean()
+    # The schedule scales the loss in place.
+    return loss, {"loss": loss.detach().clone()}
+
+
+def global_loss(loss: torch.Tensor) -> float:
+    """What :meth:`Training.forward_backward` returned, averaged over the last stage's ranks."""
+    total = loss.double()
+    dist.all_reduce(total)
+    stages = parallel_state.get_pipeline_model_parallel_world_size()
+    return float(total * stages / dist.get_world_size())
+
+
+def random_batches(
+    step: int, *, vocabulary: int = 128, count: int = 2, batch: int = 2, sequence: int = 16
+) -> list[torch.Tensor]:
+    """This rank's share of a step's ``count`` micro-batches, which no layout changes."""
+    tokens = torch.randint(
+        vocabulary, (count, batch, sequence + 1), generator=torch.Generator().manual_seed(step)
+    )
+    replicas = parallel_state.get_data_parallel_world_size()
+    return list(tokens[parallel_state.get_data_parallel_rank() :: replicas])
