@@ -1,0 +1,314 @@
+"""Checks Transformer Engine's kernels, which bypass torch's dispatcher.
+
+Its Python layer looks up the functions of its native module at each call, so they are wrapped
+there. Nothing here is for users to call: the hooks come and go with those on torch's own kernels.
+"""
+
+import functools
+import math
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from corechecker.errors import CheckError
+
+__all__: list[str] = []
+
+PACKAGE, NATIVE = "transformer_engine", "transformer_engine_torch"
+OLDEST = (2, 12)
+HALVES = (torch.bfloat16, torch.float16)
+OUTPUT_DTYPES = {"kBFloat16": torch.bfloat16, "kFloat16": torch.float16, "kFloat32": torch.float32}
+
+
+class Router(Hashable, Protocol):
+    """What the hooks need of ``corechecker.router``."""
+
+    @property
+    def active(self) -> bool: ...
+
+    @property
+    def rewrites_gemms(self) -> bool: ...
+
+    def run_foreign(
+        self,
+        op: str,
+        call: Callable[[], Any],
+        *,
+        written: Sequence[Tensor] = (),
+        reproducible: bool = True,
+        flops: int = 0,
+    ) -> Any: ...
+
+    def list_unchecked(self, op: str, flops: int = 0) -> None: ...
+
+
+class _Call(NamedTuple):
+    """One call of a native function."""
+
+    router: Router
+    op: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def unchecked(self, why: str = "", flops: int = 0) -> Any:
+        self.router.list_unchecked(f"{self.op} ({why})" if why else self.op, flops)
+        return self.run()
+
+    def twinned(
+        self, places: Sequence[int], *, rewind: Callable[[], object] = lambda: None, **options: Any
+    ) -> Any:
+        """Only the results at ``places`` are compared: the rest are arguments, or partly unset."""
+        runs = []
+
+        def run() -> list[Any]:
+            rewind()
+            runs.append(self.run())
+            return [runs[-1][place] for place in places]
+
+        compared = self.router.run_foreign(self.op, run, **options)
+        # A third run means that the first two differed, and it sides with the sound one.
+        results = runs[-1] if len(runs) > 2 else runs[0]
+        runs.clear()
+        for place, result in zip(places, compared, strict=True):
+            results[place] = result
+        return results
+
+
+class _GemmArguments(NamedTuple):
+    """Those of ``generic_gemm``, by their own names: ``D = alpha·op(B)·op(A) + beta·D + bias``."""
+
+    A: Any
+    transA: bool  # noqa: N815
+    B: Any
+    transB: bool  # noqa: N815
+    D: Any
+    quantizer: Any
+    output_dtype: Any
+    bias: Tensor | None
+    bias_type: Any
+    gelu: bool
+    gelu_in: Tensor | None
+    grad: bool
+    workspace: Tensor
+    workspace_size: int
+    accumulate: bool
+    use_split_accumulator: bool
+    comm_overlap: Any = None
+    comm_type: Any = None
+    extra_output: Tensor | None = None
+    bulk_overlap: bool = False
+    alpha: float = 1.0
+    beta: float | None = None
+
+
+def _gemm(call: _Call) -> Any:
+    given = _GemmArguments(*call.args, **call.kwargs)
+    flops = _gemm_flops(given.A, given.transA, given.B)
+    # A second run of either could start a collective that the other ranks do not join.
+    if given.comm_overlap is not None or given.extra_output is not None:
+        return call.unchecked("communication overlap", flops)
+    if given.quantizer is not None or not (given.D is None or _is_plain(given.D)):
+        return call.unchecked("quantized output", flops)
+    if not flops:
+        return call.run()
+    if call.router.rewrites_gemms and (results := _multiply(given)):
+        return results
+    if given.D is None:
+        return call.twinned((0, 1, 2), flops=flops)
+    return call.twinned((1, 2), written=(given.D,), flops=flops)
+
+
+def _multiply(given: _GemmArguments) -> list[Tensor | None] | None:
+    """The results of ``generic_gemm`` by torch's ops, which are checked. None if it is not plain.
+
+    That includes invalid calls, which are left for Transformer Engine to refuse.
+    """
+    operands = [given.A, given.B, *(x for x in (given.D, given.bias) if x is not None)]
+    if given.gelu or not all(_is_plain(x) and x.is_contiguous() for x in operands):
+        return None
+    if min(given.A.dim(), given.B.dim()) < 2:
+        return None
+    # Through .data, so that autograd sees as little of this as of the native function.
+    right, left = given.A.data.flatten(0, -2), given.B.data.flatten(0, -2)
+    right, left = right.T if given.transA else right, left.T if given.transB else left
+    shape = (*(left.shape[:1] if given.transB else given.B.shape[:-1]), right.shape[1])
+    dtype: torch.dtype | None = right.dtype if given.D is None else given.D.dtype
+    if given.output_dtype is not None:
+        dtype = OUTPUT_DTYPES.get(given.output_dtype.name)
+    beta = float(given.accumulate) if given.beta is None else given.beta
+    bias = None if given.grad else given.bias
+    wants_bias_gradient = given.grad and given.bias is not None
+    if (
+        right.dtype not in HALVES
+        or (left.dtype, left.shape[1]) != (right.dtype, right.shape[0])
+        or dtype not in (right.dtype, torch.float32)
+        or any(x.device != right.device for x in operands)
+        or (given.D is not None and (given.D.shape, given.D.dtype) != (shape, dtype))
+        or (beta and (given.D is None or not given.accumulate or bias is not None))
+        or (bias is not None and (bias.shape, bias.dtype) != (shape[-1:], dtype))
+        or (wants_bias_gradient and not given.transB)
+    ):
+        return None
+    out = right.new_empty(shape, dtype=dtype) if given.D is None else given.D
+    # With out=, no checksum is kept for a later GEMM. That would rest on torch's version counts,
+    # which Transformer Engine's kernels do not advance.
+    flat = out.data.view(len(left), -1)
+    widened: tuple[Any, ...] = () if dtype == right.dtype else (dtype,)
+    addend, beta = (flat, beta) if bias is None else (bias.data, 1)
+    if beta or given.alpha != 1:
+        torch.addmm(addend, left, right, *widened, beta=beta, alpha=given.alpha, out=flat)
+    else:
+        torch.mm(left, right, *widened, out=flat)
+    bias_gradient = left.sum(1, dtype=torch.float32).to(dtype) if wants_bias_gradient else None
+    return [out, bias_gradient, None, None]
+
+
+def _grouped_gemm(call: _Call) -> Any:
+    if len(call.args) != 17:
+        return call.unchecked("unknown arguments")
+    a, transposed, b, _, outs, _, _, biases, _, _, before_gelu, grad, *_ = call.args
+    flops = sum(_gemm_flops(one, transposed, other) for one, other in zip(a, b, strict=True))
+    if not outs or not all(map(_is_plain, outs)):
+        return call.unchecked("quantized output", flops)
+    written = [x for x in (*outs, *(biases if grad else before_gelu)) if x.numel()]
+    return call.twinned((), written=written, flops=flops)
+
+
+def _grouped_tensor_gemm(call: _Call) -> Any:
+    """The groups' sizes are on the device, so their FLOPs are not counted."""
+    out = call.args[4]
+    if not isinstance(out, list):
+        out = [out.rowwise_data if getattr(out, "quantizer", True) is None else None]
+    if not all(map(_is_plain, out)):
+        return call.unchecked("quantized output")
+    return call.twinned((), written=[x for x in out if x.numel()])
+
+
+def _attention(call: _Call, *, backward: bool) -> Any:
+    """The arguments move from one version to the next, so they are told by their types."""
+    q = next((x for x in call.args if isinstance(x, Tensor) and x.is_floating_point()), None)
+    masks = [x.name for x in call.args if type(x).__name__ == "NVTE_Mask_Type"]
+    if any(hasattr(x, "quantize") or hasattr(x, "get_data_tensors") for x in call.args):
+        return call.unchecked("FP8")
+    if q is None or len(masks) != 1:
+        return call.unchecked("unknown arguments")
+    flops = (10 if backward else 4) * q.numel() * call.args[1]
+    # Only for packed sequences, which have three dimensions, is the padding known to be zeroed.
+    if "PADDING" in masks[0] and q.dim() != 3:
+        return call.unchecked("padded batch", flops)
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        return call.unchecked(flops=flops)
+    if backward:
+        return call.twinned((0, 1, 2), reproducible=False, flops=flops)
+    default = (
+        torch.cuda.default_generators[q.device.index] if q.is_cuda else torch.default_generator
+    )
+    generator = next((x for x in call.args if isinstance(x, torch.Generator)), default)
+    rewind = functools.partial(generator.set_state, generator.get_state())
+    return call.twinned((0,), rewind=rewind, flops=flops)
+
+
+def _other(call: _Call) -> Any:
+    """Norms, activations, casts, and whatever a later version adds. A query takes no tensor."""
+    given = (*call.args, *call.kwargs.values())
+    firsts = (x[0] if isinstance(x, list) and x else x for x in given)
+    computes = any(isinstance(x, Tensor) or hasattr(x, "get_data_tensors") for x in firsts)
+    return call.unchecked() if computes else call.run()
+
+
+def _is_plain(x: object) -> bool:
+    """A quantized tensor is a subclass, which claims the dtype that it stands for."""
+    return type(x) in (Tensor, torch.nn.Parameter)
+
+
+def _gemm_flops(a: Any, transposed: bool, b: Any) -> int:
+    a_shape, b_shape = a.size(), b.size()
+    depth = math.prod(a_shape[-1:] if transposed else a_shape[:-1])
+    return 2 * math.prod(a_shape) * math.prod(b_shape) // max(int(depth), 1)
+
+
+_HANDLERS: dict[str, Callable[[_Call], Any]] = {
+    "generic_gemm": _gemm,
+    "te_general_grouped_gemm": _grouped_gemm,
+    "te_general_grouped_gemm_for_grouped_tensor": _grouped_tensor_gemm,
+    "te_general_grouped_gemm_for_discrete_in": _grouped_tensor_gemm,
+    "te_general_grouped_gemm_for_discrete_out": _grouped_tensor_gemm,
+    "fused_attn_fwd": functools.partial(_attention, backward=False),
+    "fused_attn_bwd": functools.partial(_attention, backward=True),
+}
+
+_replaced: list[tuple[ModuleType, str, Any, Any]] = []
+"""A module, a name in it, what that was, and our hook."""
+
+
+def install(router: Router) -> None:
+    """Puts the hooks in, unless they are in or the program has not imported Transformer Engine."""
+    native = sys.modules.get(NATIVE)
+    if _replaced or native is None or PACKAGE not in sys.modules:
+        return
+    _require_fit(native)
+    functions = {
+        name: function
+        for name, function in vars(native).items()
+        if isinstance(function, BuiltinFunctionType | FunctionType)
+        and not name.startswith(("_", "get_"))
+    }
+    # A few of its modules import native functions by name.
+    for module in (native, *_python_layer()):
+        for name in vars(module).keys() & functions:
+            if vars(module)[name] is (function := functions[name]):
+                _replaced.append((module, name, function, hook := _hook(router, name, function)))
+                setattr(module, name, hook)
+
+
+def remove() -> None:
+    while _replaced:
+        module, name, function, hook = _replaced.pop()
+        if vars(module).get(name) is hook:
+            setattr(module, name, function)
+
+
+def _python_layer() -> Iterable[ModuleType]:
+    return [m for name, m in list(sys.modules.items()) if m and name.startswith(f"{PACKAGE}.")]
+
+
+@functools.cache
+def _hook(router: Router, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """It may outlive ``remove``, in a module that was imported meanwhile."""
+    op, handler = f"te.{name}", _HANDLERS.get(name, _other)
+
+    @functools.wraps(function)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if not router.active:
+            return function(*args, **kwargs)
+        return handler(_Call(router, op, function, args, kwargs))
+
+    untraced: Callable[..., Any] = torch.compiler.disable(hook)
+    return untraced
+
+
+def _require_fit(native: ModuleType) -> None:
+    version = str(getattr(sys.modules[PACKAGE], "__version__", "of unknown version"))
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
+        raise CheckError(
+            f"Transformer Engine {version} is imported, and its kernels cannot be checked: "
+            "corechecker needs 2.12 or later. Upgrade it, or uninstall it if the model does not "
+            "use it."
+        )
+    # pybind11 starts a docstring with the signature, which `inspect` cannot read.
+    signature = (getattr(native, "generic_gemm", None).__doc__ or "").partition("\n")[0]
+    if (found := re.findall(r"(?:\(|, )(\w+): ", signature)) != list(_GemmArguments._fields):
+        raise CheckError(
+            f"Transformer Engine {version} cannot be checked: its generic_gemm takes "
+            f"({', '.join(found)}), and corechecker knows ({', '.join(_GemmArguments._fields)}). "
+            "Upgrade corechecker, or use a Transformer Engine from 2.12 to 2.21."
+        )
