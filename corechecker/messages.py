@@ -9,6 +9,8 @@ from corechecker.listeners import Verdict
 from corechecker.records.findings import Finding
 
 SIMULATED = "The GPU was simulated, so no hardware was tested."
+MEASURES = {"flops": "FLOPs", "sites": "op sites"}
+HARMLESS = frozenset({"repaired", "outvoted"})
 EVIDENCE = "evidence-*.safetensors"
 
 _MOST_DEVICES = 8
@@ -50,7 +52,7 @@ def explain(verdict: Verdict, run_dir: Folder | None) -> str:
         lines.append(f"Step {verdict.step} could not be checked: {verdict.problems[0]}")
     lines.append(f"In doubt: {in_doubt(verdict.last_clean_step, verdict.step)}.")
     seen = {outcome for counts in verdict.totals.values() for outcome in counts}
-    if verdict.problems or seen - {"repaired", "outvoted"}:
+    if verdict.problems or seen - HARMLESS:
         lines.append("This step's gradients may be wrong.")
     if any(finding.check == "replica" for finding in verdict.findings):
         lines.append(
@@ -104,10 +106,13 @@ def outcomes(counts: Mapping[str, int]) -> str:
 def in_doubt(last_clean_step: int | None, step: int) -> str:
     """The steps that a fault found in ``step`` may have spoiled, in work that no check saw."""
     if last_clean_step is None:
-        return f"every step of this run up to step {step}, as none was found clean before"
-    first = min(last_clean_step + 1, step)
-    span = f"step {step}" if first == step else f"steps {first} to {step}"
-    return f"{span}, as the last clean checked step was {last_clean_step}"
+        return f"every step of this run up to step {step}"
+    span = steps(min(last_clean_step + 1, step), step)
+    return f"{span}, after step {last_clean_step} was checked and clean"
+
+
+def steps(first: int, last: int) -> str:
+    return f"step {last}" if first == last else f"steps {first} to {last}"
 
 
 def convictions(faulty_sms: Mapping[str, Sequence[int]]) -> str:

@@ -17,6 +17,7 @@ from corechecker.listeners import Verdict
 from corechecker.options import Options
 from corechecker.records.findings import Report
 from corechecker.reporting.log_file import Event, LogFile
+from corechecker.reporting.work import work_between
 
 FORMAT = "corechecker-events"
 VERSION = 1
@@ -111,8 +112,7 @@ class EventLog:
             )
 
     def _step(self, verdict: Verdict, now: Report) -> Event:
-        before = self._before
-        unchecked = Counter(now.unchecked) - Counter(before.unchecked if before else ())
+        work = work_between(self._before, now)
         event = _event(
             "step",
             step=verdict.step,
@@ -120,15 +120,15 @@ class EventLog:
             checked=verdict.checked,
             simulated=now.simulated,
             findings=verdict.findings_total,
-            gemms_checked=now.gemms_checked - (before.gemms_checked if before else 0),
-            tiles_replayed=now.tiles_replayed - (before.tiles_replayed if before else 0),
+            gemms_checked=work.gemms_checked,
+            tiles_replayed=work.tiles_replayed,
             coverage={
                 measure: {check: round(share, 6) for check, share in shares.items()}
                 for measure, shares in verdict.coverage.items()
             },
         )
-        if unchecked:
-            event["unchecked"] = unchecked
+        if work.unchecked:
+            event["unchecked"] = work.unchecked
         if verdict.problems:
             event["problem"] = verdict.problems[0]
         if verdict.findings:

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from corechecker.messages import count
+from corechecker.messages import count, some, steps
 from corechecker.reporting.reader import Event
 
 ONE_OFF, RECURRING = "one-off", "recurring"
-FACTS = ("name", "serial", "pci", "vbios", "driver")
+FACTS = {"name": "Model", "serial": "Serial", "pci": "PCI", "vbios": "VBIOS", "driver": "Driver"}
 
 _EXAMPLE = "time step rank sm layer phase op check outcome shape tile error tied_with"
 
@@ -70,6 +70,14 @@ class Gpu:
         return not self.device.startswith("GPU-")
 
     @property
+    def labelled_facts(self) -> list[tuple[str, str]]:
+        return [(FACTS[name], value) for name, value in self.facts.items() if value]
+
+    @property
+    def rank_names(self) -> str:
+        return some([str(rank) for rank in sorted(self.ranks)]) or "unknown"
+
+    @property
     def findings(self) -> int:
         return self.outcomes.total()
 
@@ -87,10 +95,11 @@ class Gpu:
         if not self.spells:
             if self.convicted:
                 return "Recurring: the other ranks logged its conviction. Its own log is missing."
-            return "Replicas differed, and the evidence cannot tell which is wrong."
+            if self.findings:
+                return "Replicas differed, and the evidence cannot tell which is wrong."
+            return "No finding."
         (first, last), *others = self.spells.values()
-        when = f"step {first}" if first == last else f"steps {first} to {last}"
-        when = f"{len(self.spells)} runs" if others else when
+        when = f"{len(self.spells)} runs" if others else steps(first, last)
         if self.pattern == ONE_OFF:
             return f"One-off so far: {count(self.findings, 'finding')}, in {when} only."
         return f"Recurring: {count(self.findings, 'finding')} in {when}."

@@ -2,9 +2,12 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from corechecker import messages
+from corechecker.messages import count
 from corechecker.records.findings import Report
 from corechecker.reporting.reader import Event
 from corechecker.reporting.timeline import Timeline
@@ -106,9 +109,14 @@ class Run:
         elif event["checked"] and self.first_finding_step is None:
             self.last_clean_step = step
 
-    def add_findings(self, step: int, count: int) -> None:
-        self.findings_logged += count
-        self.timeline.at(step).logged += count
+    def end(self, steps: int) -> None:
+        if self.timeline.last is not None and steps > self.steps:
+            self.timeline.at(self.timeline.last + steps - self.steps)  # they were not checked
+        self.steps, self.unfinished = steps, 0
+
+    def add_findings(self, step: int, number: int) -> None:
+        self.findings_logged += number
+        self.timeline.at(step).logged += number
         self.found_in(step)
 
     def found_in(self, step: int) -> None:
@@ -161,6 +169,33 @@ class Run:
             for measure, shares in self._shares.items()
             if (total := sum(shares.values()))
         }
+
+    @property
+    def title(self) -> str:
+        when = f" of {self.started[:16].replace('T', ' ')} UTC" if self.started else ""
+        return f"Run {self.id[:8]}{when}{' (simulated)' if self.simulated else ''}"
+
+    @property
+    def doubt(self) -> str:
+        """Steps after a finding count too, because they ran on the same hardware."""
+        last = max(self.first_finding_step or 0, self.timeline.last or 0)
+        return messages.in_doubt(self.last_clean_step, last)
+
+    def account(self) -> Iterator[str]:
+        """What was checked and what is in doubt, in sentences."""
+        where = f"on {count(len(self.ranks), 'rank')}" if self.ranks else "in a stored report"
+        yield (
+            f"Checked {self.steps_checked:,} of {count(self.steps, 'step')} {where}: "
+            f"{count(self.gemms_checked, 'GEMM')}, {count(self.tiles_replayed, 'tile')} replayed."
+        )
+        if (first := self.first_finding_step) is not None:
+            yield f"{count(self.findings, 'finding')}, the first in step {first}."
+            yield f"In doubt: {self.doubt}."
+        if self.steps_failed:
+            yield f"{count(self.steps_failed, 'step')} could not be checked, first {self.problem}"
+        if self.unchecked:
+            ops = [f"{op} ({count(calls, 'call')})" for op, calls in self.unchecked.most_common()]
+            yield f"Not checked: {messages.some(ops)}."
 
     def to_dict(self) -> dict[str, Any]:
         names = (

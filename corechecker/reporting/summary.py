@@ -48,6 +48,11 @@ class Summary:
         return sum(run.findings for run in self.runs)
 
     @property
+    def suspects(self) -> list[Gpu]:
+        """The GPUs with a finding or a conviction. They come first in ``gpus``."""
+        return [gpu for gpu in self.gpus if gpu.findings or gpu.convicted]
+
+    @property
     def faulty_sms(self) -> dict[str, list[int]]:
         return {gpu.device: sorted(gpu.convicted) for gpu in self.gpus if gpu.convicted}
 
@@ -88,7 +93,7 @@ class Summary:
         """What to do next: sentences, some with a command."""
         if self.verdict != CORRUPTION:
             return
-        suspects = [gpu for gpu in self.gpus if gpu.findings or gpu.convicted]
+        suspects = self.suspects
         for gpu in suspects[:3]:
             where = f"{gpu.device} on {gpu.host or 'its host'}"
             if gpu.pattern == RECURRING:
@@ -100,7 +105,8 @@ class Summary:
             yield f"Do likewise for {count(len(suspects) - 3, 'more GPU')}.", None
         if not suspects:
             yield "Add the logs of the missing ranks: they say which GPU it was.", None
-        yield "Resume from a checkpoint that is older than the steps in doubt.", None
+        which = f" in run {self.runs[0].id[:8]}" if len(self.runs) > 1 else ""
+        yield f"In doubt{which}: {self.runs[0].doubt}. Resume from an earlier checkpoint.", None
         if self.evidence:
             text = "Replay the evidence on that GPU and on a sound one. It holds your data:"
             yield text, messages.replay_command(self.evidence[0])
@@ -206,7 +212,7 @@ class _Merger:
                 text = f"lacks {count(event['events'], 'event')}: its disk could not be written."
                 self.notes.add(Path(log.source), text, damage=True)
             case "end":
-                log.steps, log.unfinished = event["steps"], 0
+                log.end(event["steps"])
 
     def _add_findings(self, event: Event, count: int, log: Run, start: Event) -> Gpu:
         log.add_findings(event["step"], count)

@@ -23,7 +23,7 @@ def test_the_error_says_where_what_is_in_doubt_and_what_to_run(tmp_path):
     assert text.startswith("Silent data corruption in step 6.\nsimulated-0 (host ")
     assert "SM 17 is convicted" in text
     assert f"{repaired} wrong and repaired" in text
-    assert "In doubt: steps 4 to 6, as the last clean checked step was 3." in text
+    assert "In doubt: steps 4 to 6, after step 3 was checked and clean." in text
     assert "gradients may be wrong" not in text
     commands = [shlex.split(line, comments=True) for line in text.split("Next:\n")[1].splitlines()]
     assert ["corechecker", "report", str(folder)] in commands

@@ -1,0 +1,129 @@
+"""Prometheus metrics. docs/monitoring.md lists them."""
+
+import math
+import os
+import time
+import weakref
+from collections import Counter as Tally
+from collections.abc import Iterable
+from pathlib import Path
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Metric, write_to_textfile
+from prometheus_client.registry import Collector
+
+from corechecker.checker import listen_to_all
+from corechecker.listeners import Verdict
+from corechecker.ranks import this_rank
+from corechecker.records.findings import Report
+from corechecker.reporting.announcer import LOG
+from corechecker.reporting.work import work_between
+
+__all__ = ["export_metrics"]
+
+_SECONDS_BETWEEN_FILES = 15
+_exporters: "weakref.WeakKeyDictionary[CollectorRegistry, _Exporter]" = weakref.WeakKeyDictionary()
+
+
+def export_metrics(
+    *, registry: CollectorRegistry = REGISTRY, textfile_dir: str | os.PathLike[str] | None = None
+) -> None:
+    """Keeps metrics of this process's open checker, and of all later ones, in ``registry``.
+
+    It starts no server. Calling it again with the same registry only changes ``textfile_dir``.
+
+    Args:
+        textfile_dir: The folder of node_exporter's textfile collector. A finding is written there
+            before it is raised, so it outlasts a process that ends between two scrapes.
+    """
+    folder = None if textfile_dir is None else Path(textfile_dir).expanduser().absolute()
+    if folder is not None and not os.path.isdir(folder):
+        raise ValueError(
+            f"textfile_dir {str(folder)!r} is not a folder. Name the one that node_exporter's "
+            "--collector.textfile.directory names."
+        )
+    if (exporter := _exporters.get(registry)) is None:
+        exporter = _Exporter()
+        registry.register(exporter)
+        _exporters[registry] = exporter
+        listen_to_all(exporter)
+    exporter.folder = folder
+
+
+class _Exporter(Collector):
+    """A listener. Each rank counts only its own findings, so that sums over ranks are true."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self._own = CollectorRegistry()
+        self._before: Report | None = None
+        self._written = -math.inf
+        self._warned = False
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, ("rank", *labels), "corechecker", registry=self._own)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(name, meaning, ("rank", *labels), "corechecker", registry=self._own)
+
+        self._steps = counter("steps", "Steps that have ended.")
+        self._checked = counter("steps_checked", "Steps that were checked.")
+        self._failed = counter("steps_failed", "Steps that were due and could not be checked.")
+        self._gemms = counter("gemms_checked", "GEMMs that were checked.")
+        self._tiles = counter("tiles_replayed", "Tiles that were replayed, with audits.")
+        self._unchecked = counter("unchecked_calls", "Calls that no check could see.", "op")
+        self._findings = counter("findings", "Findings.", "device", "check", "outcome")
+        self._convicted = gauge("sm_convicted", "1 for each convicted SM.", "device", "sm")
+        self._coverage = gauge("coverage_ratio", "Of the last checked step.", "measure", "check")
+        self._time = gauge("last_check_timestamp_seconds", "When the last checked step ended.")
+        self._simulated = gauge("simulated", "1 if the GPU is simulated.")
+
+    def collect(self) -> Iterable[Metric]:
+        return self._own.collect()
+
+    def step_ended(self, verdict: Verdict) -> None:
+        rank = this_rank()
+        self._steps.labels(rank).inc()
+        self._checked.labels(rank).inc(verdict.checked)
+        self._failed.labels(rank).inc(bool(verdict.problems))
+        if verdict.checked or verdict.problems:
+            self._count(verdict, rank)
+        if verdict.checked:
+            self._time.labels(rank).set_to_current_time()
+            self._coverage.clear()
+            for measure, shares in verdict.coverage.items():
+                for check, share in shares.items():
+                    self._coverage.labels(rank, measure, check).set(share)
+        overdue = time.monotonic() - self._written > _SECONDS_BETWEEN_FILES
+        if overdue or verdict.findings or verdict.problems:
+            self._write()
+
+    def closed(self, report: Report) -> None:
+        self._before = None
+        self._write()
+
+    def _count(self, verdict: Verdict, rank: int) -> None:
+        assert verdict.report is not None
+        report = verdict.report()
+        work, self._before = work_between(self._before, report), report
+        self._gemms.labels(rank).inc(work.gemms_checked)
+        self._tiles.labels(rank).inc(work.tiles_replayed)
+        self._simulated.labels(rank).set(report.simulated)
+        for op, calls in work.unchecked.items():
+            self._unchecked.labels(rank, op).inc(calls)
+        for kind, number in Tally((f.device, f.check, f.outcome) for f in verdict.own).items():
+            self._findings.labels(rank, *kind).inc(number)
+        for device in verdict.devices:
+            for sm in verdict.faulty_sms.get(device.id, ()):
+                self._convicted.labels(rank, device.id, sm).set(1)
+
+    def _write(self) -> None:
+        if self.folder is None:
+            return
+        self._written = time.monotonic()
+        file = self.folder / f"corechecker-rank{this_rank()}.prom"
+        try:
+            write_to_textfile(str(file), self._own)
+        except OSError as error:
+            if not self._warned:
+                LOG.warning("corechecker could not write %s: %s.", file, error.strerror)
+            self._warned = True

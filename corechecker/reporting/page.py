@@ -1,0 +1,45 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+import importlib.resources
+from typing import Any
+
+import corechecker
+from corechecker import messages
+from corechecker.reporting.summary import Summary
+
+MOST_GPUS = 64
+MOST_RUNS = 32
+MOST_LAYERS = 10
+MOST_NOTES = 100
+
+
+def render(summary: Summary) -> str:
+    import jinja2
+    import markupsafe
+
+    def as_text(value: Any) -> Any:
+        from_user = isinstance(value, str) and not isinstance(value, markupsafe.Markup)
+        return messages.printable(value) if from_user else value
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        number="{:,}".format, count=messages.count, percent=messages.percent, error=_error
+    )
+    files = importlib.resources.files(__package__)
+    return environment.from_string((files / "page.html.j2").read_text("utf-8")).render(
+        summary=summary,
+        style=markupsafe.Markup((files / "page.css").read_text("utf-8")),
+        messages=messages,
+        version=corechecker.__version__,
+        most={"gpus": MOST_GPUS, "runs": MOST_RUNS, "layers": MOST_LAYERS, "notes": MOST_NOTES},
+    )
+
+
+def _error(size: float | str | None) -> str:
+    return f"{size:.2g}" if isinstance(size, float) else "" if size is None else str(size)

@@ -1,0 +1,238 @@
+"""``corechecker report``, on the logs of real runs and on what becomes of such files."""
+
+import contextlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+import torch.distributed as dist
+
+import corechecker
+from corechecker import cli
+from corechecker.faults import Fault
+from corechecker.reporting import page
+from corechecker.reporting.summary import summarise
+from corechecker.reporting.timeline import MOST_SPANS, Timeline
+from scripts import report_bench
+from tests.processes import on_ranks
+from tests.reporting.support import FAULT, events, log_in, run, small_model, step
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+ONE_STRIKE = Fault(sm=17, bit=28, strikes=1, phase="forward")
+
+
+@pytest.fixture
+def report(monkeypatch, capsys):
+    """Returns the status, the output (parsed, with --json) and the errors."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["corechecker", "report", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        out, err = capsys.readouterr()
+        return exit_.value.code, json.loads(out) if "--json" in arguments else out, err
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healthy")
+    run(folder, steps=4, every=2)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faulty")
+    return folder, run(folder, steps=6, faulty=[4], every=2, name="[red]up\x1b[2J")
+
+
+def test_a_clean_run_says_how_much_was_checked_and_that_it_was_simulated(report, healthy):
+    status, out, _ = report(healthy)
+    assert status == 0
+    assert out.startswith("CLEAN. No finding, with 2 of 4 steps checked.\nThe GPU was simulated")
+    (only,) = report(healthy, "--json")[1]["runs"]
+    assert [span["checked"] for span in only["timeline"]] == [1, 0, 1, 0]
+
+
+def test_corruption_comes_first_with_names_as_text(report, healthy, faulty):
+    status, out, _ = report(healthy, faulty[0])
+    assert status == 1
+    assert out.startswith("CORRUPTION. Convicted: SM 17 of simulated-0.")
+    assert "[17]" in out
+    assert r"[red]up\x1b[2J" in out
+    assert "\x1b" not in out
+    assert "In doubt: steps 3 to 5, after step 2 was checked and clean." in out
+
+
+def test_json_agrees_with_the_checkers_own_report(report, faulty):
+    folder, own = faulty
+    status, out, _ = report(folder, "--json")
+    assert (status, out["faulty_sms"], out["findings"]) == (1, own.faulty_sms, own.findings_total)
+    (only,) = out["runs"]
+    for name in ("steps", "steps_checked", "gemms_checked", "tiles_replayed", "simulated"):
+        assert only[name] == getattr(own, name)
+    assert [span["checked"] for span in only["timeline"]] == [1, 0, 1, 0, 1, 1]
+    assert [span["first_step"] for span in only["timeline"] if span["findings"]] == [4]
+
+
+def test_a_fault_is_a_one_off_until_it_comes_again(report, tmp_path):
+    run(tmp_path / "first", faulty=[1], fault=ONE_STRIKE)
+    shutil.copytree(tmp_path / "first", tmp_path / "backup")
+    _, out, _ = report(tmp_path, tmp_path / "first", "--json")
+    assert [(gpu["pattern"], gpu["findings"]) for gpu in out["gpus"]] == [("one-off", 1)]
+    assert "counted once" in out["notes"][0]
+    run(tmp_path / "second", faulty=[1], fault=ONE_STRIKE)
+    status, out, _ = report(tmp_path)
+    assert status == 1
+    assert "Recurring: 2 findings in 2 runs." in out
+
+
+def four_ranks(folder):
+    model = small_model()
+    with corechecker.protect(model, run_dir=folder, replicas_every=0) as checker:
+        step(checker, model)
+        with contextlib.suppress(corechecker.CorruptionError):
+            step(checker, model, *[FAULT] * (dist.get_rank() == 2))
+    return checker.report().findings_total
+
+
+def test_ranks_merge_and_a_missing_one_hides_nothing(report, tmp_path):
+    total, *_ = on_ranks(4, four_ranks, tmp_path)
+    _, whole, _ = report(tmp_path, "--json")
+    assert [(r["ranks"], r["steps_checked"]) for r in whole["runs"]] == [([0, 1, 2, 3], 2)]
+    assert (whole["findings"], whole["notes"], len(whole["gpus"])) == (total, [], 4)
+    next(tmp_path.glob("events-*-rank2-*")).unlink()
+    status, out, _ = report(tmp_path, "--json")
+    assert (status, out["faulty_sms"], out["findings"]) == (1, {"simulated-2": [17]}, total)
+    assert out["runs"][0]["missing_ranks"] == out["gpus"][0]["ranks"] == [2]
+    assert "rank 2 is missing" in out["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        (lambda data: data.replace(b"\n", b"\r\n"), "CRLF"),
+        (lambda data: b"\xef\xbb\xbf" + data, "BOM"),
+        (lambda data: data.decode().encode("utf-16"), "BOM"),
+        (lambda data: data + b'{"event":"step","ti', "torn last line"),
+        (lambda data: data + b"\0" * 500, "torn last line"),
+        (lambda data: data + b'\n{"event":"invented later"}\n' + data, "counted once"),
+    ],
+    ids=["crlf", "bom", "utf-16", "torn", "zeros", "joined"],
+)
+def test_an_odd_file_is_read_and_mentioned(report, healthy, faulty, tmp_path, change, note):
+    for folder in (healthy, faulty[0]):
+        (tmp_path / "log.jsonl").write_bytes(change(log_in(folder).read_bytes()))
+        status, out, _ = report(tmp_path, "--json")
+        expected, original, _ = report(folder, "--json")
+        assert (status, out["headline"]) == (expected, original["headline"])
+        assert out["gpus"] == original["gpus"]
+        assert [note in text for text in out["notes"]] == [True]
+
+
+def test_a_log_cut_anywhere_is_never_clean_once_a_finding_has_begun(faulty, tmp_path):
+    data = log_in(faulty[0]).read_bytes()
+    first_step = data.index(b"\n", data.index(b'"event":"step"'))
+    finding = data.index(b'"conviction"') + len(b'"conviction"')
+    for cut in [*range(0, len(data), 97), finding]:
+        (tmp_path / "events-0-rank0.jsonl").write_bytes(data[:cut])
+        summary = summarise([tmp_path])
+        assert summary.notes
+        assert (summary.verdict == "clean") == (first_step <= cut < finding)
+
+
+@hypothesis.given(st.data())
+@hypothesis.settings(max_examples=30)
+def test_a_field_of_any_type_is_reported_and_never_crashes(faulty, tmp_path, data):
+    lines = events(log_in(faulty[0]))
+    line = data.draw(st.sampled_from(lines))
+    name = data.draw(st.sampled_from(sorted(set(line) - {"version"})))
+    line[name] = data.draw(st.sampled_from([None, "\ud800", -1, 10**30, 0.5, [], ["x"], {"a": []}]))
+    (tmp_path / "events-0-rank0.jsonl").write_text("".join(json.dumps(e) + "\n" for e in lines))
+    summary = summarise([tmp_path])
+    assert json.loads(summary.to_json())["verdict"] != "clean"
+    assert page.render(summary).encode()
+
+
+def test_what_was_not_checked_or_cannot_be_read_is_never_clean(report, healthy, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty" / "config.json").write_text('{"format": "other"}')
+    run(tmp_path / "idle", steps=0)
+    lines = log_in(healthy).read_text().splitlines(keepends=True)
+    (tmp_path / "damaged.jsonl").write_text("".join([*lines[:4], "garbage\n", *lines[4:]]))
+    cases = {
+        "empty": "holds no event log",
+        "idle": "Nothing was checked",
+        "damaged.jsonl": "first line 5",
+        "empty/config.json": "not a corechecker report",
+    }
+    for name, said in cases.items():
+        for others in ([], [healthy]):
+            status, out, _ = report(tmp_path / name, *others)
+            assert (status, said in out, out.startswith("COULD NOT CHECK")) == (2, True, True)
+
+
+def test_bad_input_is_explained(report, healthy, tmp_path):
+    log = log_in(healthy).read_text()
+    (tmp_path / "new.jsonl").write_text(log.replace('"version":1', '"version":2'))
+    cases = {
+        "does not exist": [tmp_path / "nowhere"],
+        "Upgrade corechecker": [tmp_path],
+        "cannot be written": [healthy, "--html", tmp_path],
+        "would write over": ["--html", log_in(healthy), healthy],
+    }
+    for said, arguments in cases.items():
+        status, _, err = report(*arguments)
+        assert (status, said in err) == (2, True)
+    assert log_in(healthy).read_text() == log
+
+
+def test_stored_reports_are_read_and_not_counted_twice(report, faulty, tmp_path):
+    status, out, _ = report(FIXTURES / "report-v1.json", "--json")
+    assert (status, out["faulty_sms"], out["findings"]) == (1, {"simulated-0": [17]}, 2)
+    folder, own = faulty
+    (tmp_path / "mine.json").write_text(own.to_json())
+    for paths in ([tmp_path], [tmp_path, folder]):
+        status, out, _ = report(*paths, "--json", "--html", tmp_path / "new" / "page.html")
+        assert (status, out["findings"], len(out["runs"])) == (1, own.findings_total, 1)
+    (tmp_path / "mine.json").write_text(run(None).to_json())
+    assert report(tmp_path)[0] == 0
+    (tmp_path / "mine.json").write_text(run(None, steps=0).to_json())
+    assert report(tmp_path)[0] == 2
+
+
+def test_version_1_of_the_log_gives_version_1_of_the_summary(report, monkeypatch):
+    monkeypatch.chdir(FIXTURES)
+    status, out, _ = report("events-v1.jsonl", "--json")
+    assert (status, out) == (1, json.loads(Path("summary-v1.json").read_text()))
+
+
+@hypothesis.given(st.lists(st.sets(st.integers(0, 10**4) | st.integers(0, 99)), max_size=3))
+@hypothesis.settings(max_examples=30)
+def test_timelines_merge_without_loss_in_bounded_room(ranks):
+    merged = Timeline()
+    for steps in ranks:
+        own = Timeline()
+        for index in steps:
+            own.at(index).logged += 1
+        merged.add_rank(own)
+    spans, every = merged.spans(), [index for steps in ranks for index in steps]
+    assert len(spans) <= MOST_SPANS
+    assert sum(span.findings for span in spans) == len(every)
+    for span in spans:
+        assert span.findings == sum(span.first_step <= index <= span.last_step for index in every)
+
+
+def test_the_benchmarks_logs_are_valid(tmp_path):
+    lines = report_bench.rank_events(rank=0, ranks=1, steps=200, findings=2)
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    summary = summarise([tmp_path])
+    assert (summary.findings, summary.notes) == (400, [])
+    assert summary.runs[0].coverage["flops"] == pytest.approx(report_bench.SHARES)
