@@ -7,29 +7,47 @@ torch's kernels are replaced only for checked steps and for ``inject``.
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from corechecker.checks import selftest
 from corechecker.devices import Device, open_device
+from corechecker.devices.op_injection import FaultySite, Strikes, aimed_at, ops_aimed_at
+from corechecker.intercept.calls import Call
+from corechecker.intercept.checkpoints import CheckpointPatches, Watcher
 from corechecker.intercept.layers import current_phase
-from corechecker.intercept.operands import NoProduct, Reader
-from corechecker.intercept.overrides import Overrides
+from corechecker.intercept.operands import READERS, NoProduct
+from corechecker.intercept.overrides import KEYS, Overrides, bypassed, is_bypassed
 from corechecker.ranks import this_rank
-from corechecker.records.fault import ArmedFault
+from corechecker.records.fault import SAVED, ArmedFault
 from corechecker.records.gemm import Gemm
+from corechecker.records.ops import FULL_NAMES, MATRIX_KINDS, OPS, Kind
+from corechecker.records.work import ForeignCall, Site, Work, default_generator, tensors_in
+
+_CPU = torch.device("cpu")
+_ALWAYS = frozenset((name, key) for name in OPS if OPS[name] in MATRIX_KINDS for key in KEYS)
 
 
 class Step(Protocol):
     """A checked step."""
 
     on_gpu: bool
+    ops: Collection[str]
+    """Those that it must see, besides the matrix ops."""
 
-    def check(self, op: str, gemm: Gemm, faults: Sequence[ArmedFault]) -> None: ...
+    watches_checkpoints: bool
 
-    def count_unchecked(self, op: str) -> None: ...
+    def check(self, op: str, gemm: Gemm, faults: Sequence[ArmedFault]) -> bool:
+        """Computes and checks a GEMM, or returns False to leave it to torch."""
+
+    def run(self, site: Site) -> Any: ...
+
+    def leave(self, op: str, flops: int) -> None:
+        """Lists a call as unchecked."""
+
+    def watch(self) -> Watcher: ...
 
 
 class Devices(dict[torch.device, Device]):
@@ -38,7 +56,14 @@ class Devices(dict[torch.device, Device]):
     def __init__(self) -> None:
         super().__init__()
         self._ready: dict[tuple[int, str], Device] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    def at(self, where: torch.device) -> Device:
+        if where not in self:
+            with self._lock:
+                if where not in self:
+                    self[where] = open_device(where, this_rank())
+        return self[where]
 
     def ready_for(self, gemm: Gemm, faults: Sequence[ArmedFault]) -> Device:
         key = gemm.out.get_device(), gemm.precision
@@ -47,9 +72,7 @@ class Devices(dict[torch.device, Device]):
             with self._lock:
                 if where.type == "cuda":
                     selftest.require(where, gemm.precision)
-                if where not in self:
-                    self[where] = open_device(where, this_rank())
-                device = self._ready[key] = self[where]
+                device = self._ready[key] = self.at(where)
         if faults:
             require_sms(faults, device)
         return device
@@ -72,6 +95,7 @@ def require_sms(faults: Sequence[ArmedFault], device: Device) -> None:
 class _Router:
     def __init__(self) -> None:
         self._overrides = Overrides(self._handle)
+        self._checkpoints = CheckpointPatches(self._watch)
         self.forget()
 
     def forget(self) -> None:
@@ -81,6 +105,76 @@ class _Router:
         self._injections: dict[object, tuple[ArmedFault, ...]] = {}
         self._faults: tuple[ArmedFault, ...] = ()
         self._faulty_devices = Devices()
+        self.keeps_vendor = False
+        """Whether the open checker leaves all GEMMs to the vendor's kernels."""
+
+    @property
+    def active(self) -> bool:
+        """Whether this thread's ops are being checked or corrupted."""
+        return (self._step is not None or bool(self._injections)) and not is_bypassed()
+
+    @property
+    def rewrites_gemms(self) -> bool:
+        """Whether a plain GEMM that would bypass torch should go through ``torch.mm`` instead."""
+        return self.active and not self.keeps_vendor
+
+    @property
+    def faults(self) -> tuple[ArmedFault, ...]:
+        return self._faults
+
+    def run_foreign(
+        self,
+        op: str,
+        call: Callable[[], Any],
+        *,
+        written: Sequence[torch.Tensor] = (),
+        reproducible: bool = True,
+        flops: int = 0,
+        where: torch.device | None = None,
+        outputs: Callable[[Any], list[torch.Tensor]] | None = None,
+        slack: Callable[[], Sequence[torch.Tensor]] | None = None,
+    ) -> Any:
+        """Runs a matrix op that bypasses torch's dispatcher, under its twin and the injector.
+
+        Args:
+            op: Its name, as ``"library::op"``.
+            call: Runs it. The ops inside are not seen.
+            written: The tensors that it changes in place.
+            reproducible: Whether healthy runs have the same bits.
+            flops: For the coverage.
+            where: By default where ``written`` is, or else the current GPU, or else the CPU.
+            outputs: The parts of its result to compare. By default all, and ``written``.
+            slack: How far each output may differ, if it is not reproducible. Without this, such
+                an op is listed as unchecked.
+        """
+        if not self.active:
+            return call()
+        step = self._step
+        if where is None:
+            on_gpu = torch.cuda.is_available() if step is None else step.on_gpu
+            default = torch.device("cuda", torch.cuda.current_device()) if on_gpu else _CPU
+            where = written[0].device if written else default
+
+        def everything(result: Any) -> list[torch.Tensor]:
+            return list({id(x): x for x in (*tensors_in(result), *written)}.values())
+
+        work = Work(
+            run=lambda placement: call(),
+            outputs=outputs or everything,
+            written=written,
+            generator=default_generator(where),
+            slack=slack,
+        )
+        kind = Kind.ATTENTION if slack else Kind.PRODUCT if reproducible else Kind.OPAQUE
+        site = ForeignCall(
+            op=op, kind=kind, where=where, inputs=[], run=call, described=work, size=flops
+        )
+        with bypassed(), torch.no_grad():
+            return self._run(site, step, where.type == "cuda")
+
+    def list_unchecked(self, op: str, flops: int = 0) -> None:
+        if (step := self._step) is not None and not is_bypassed():
+            step.leave(op, flops)
 
     def hold(self, held: bool) -> None:
         """Keeps our kernels in place between two checked steps: swapping takes milliseconds."""
@@ -114,43 +208,89 @@ class _Router:
             self._faults = sum(self._injections.values(), ())
             if not self._injections:
                 self._faulty_devices = Devices()  # so that the next injection repeats this one
-            if self._held or self._step is not None or self._injections:
-                self._overrides.install()
+            step, wanted = self._step, set()
+            if self._held or step is not None or self._injections:
+                wanted.update(_ALWAYS)
+            if step is not None:
+                key = "CUDA" if step.on_gpu else "CPU"
+                wanted.update((FULL_NAMES[op], key) for op in step.ops if op in FULL_NAMES)
+            wanted.update((name, key) for name in ops_aimed_at(self._faults) for key in KEYS)
+            self._overrides.replace(wanted)
+            if (step and step.watches_checkpoints) or any(
+                armed.fault.op == SAVED for armed in self._faults
+            ):
+                self._checkpoints.install()
             else:
-                self._overrides.remove()
+                self._checkpoints.remove()
 
-    def _handle(
-        self, op: str, reader: Reader | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> torch.Tensor | None:
-        step, faults = self._step, self._faults
+    def _handle(self, call: Call) -> Any:
+        step, on_gpu = self._step, call.of.key == "CUDA"
         if step is None and not self._injections:
-            return None
-        if reader and _is_ours(args[0], step):
+            return call.run()
+        if call.of.kind is Kind.GEMM and _is_ours(on_gpu, step):
             try:
-                reading = reader(*args, **kwargs)
+                if (result := self._multiply(call, step)) is not None:
+                    return result
             except NoProduct:
-                return None
-            if reading is not None:
-                gemm, result = reading
-                if faults:
-                    dtype, phase = gemm.a.dtype, current_phase()
-                    faults = tuple(
-                        f
-                        for f in faults
-                        if f.hits_gemms(gemm.precision) and f.applies(dtype, phase)
-                    )
-                if step is not None:
-                    step.check(op, gemm, faults)
-                else:
-                    self._faulty_devices.ready_for(gemm, faults).unchecked_gemm(gemm, faults)
-                return result
-        if step is not None:
-            step.count_unchecked(op)
-        return None
+                return call.run()
+        return self._run(call, step, on_gpu)
+
+    def _multiply(self, call: Call, step: Step | None) -> torch.Tensor | None:
+        """Has our kernels compute a GEMM, if they can and may."""
+        op, faults = call.of.op, self._faults
+        if self.keeps_vendor:
+            if any(x.numel() == 0 for x in call.args[-2:] if isinstance(x, torch.Tensor)):
+                raise NoProduct
+            return None
+        if step is None and any(armed.fault.op == op for armed in faults):
+            return None
+        if (reading := READERS[op](*call.args, **call.kwargs)) is None:
+            return None
+        gemm, result = reading
+        if faults:
+            dtype, phase = gemm.a.dtype, current_phase()
+            faults = tuple(
+                f for f in faults if f.hits_gemms(gemm.precision) and f.applies(dtype, phase)
+            )
+        if step is None:
+            self._faulty_devices.ready_for(gemm, faults).unchecked_gemm(gemm, faults)
+        elif not step.check(op, gemm, faults):
+            return None
+        return result
+
+    def _run(self, site: Site, step: Step | None, on_gpu: bool) -> Any:
+        """For what torch or a vendor computes."""
+        if not _is_ours(on_gpu, step):
+            result = site.run()
+            if step is not None and site.kind in MATRIX_KINDS:
+                step.leave(site.op, site.flops(result))
+            return result
+        if self._faults and (
+            faults := aimed_at(site, self._faults, current_phase(), self.keeps_vendor)
+        ):
+            site = FaultySite(site, faults)
+        return site.run() if step is None else step.run(site)
+
+    def _watch(self) -> Watcher:
+        """For one checkpointed call."""
+        step, runs = self._step, 0
+        checking = step.watch() if step is not None and step.watches_checkpoints else None
+
+        def watcher(arguments: Sequence[Any]) -> Any:
+            nonlocal runs
+            runs += 1
+            faults = [armed for armed in self._faults if armed.fault.op == SAVED]
+            if faults and runs > 1:
+                saved = [x for x in tensors_in(arguments) if x.is_floating_point()][:1]
+                with bypassed():
+                    Strikes(SAVED, faults).hit(saved)
+            return checking(arguments) if checking else contextlib.nullcontext(lambda result: None)
+
+        return watcher
 
 
-def _is_ours(operand: torch.Tensor, step: Step | None) -> bool:
-    if operand.is_cuda:
+def _is_ours(on_gpu: bool, step: Step | None) -> bool:
+    if on_gpu:
         # A captured graph would run one call's launches for ever, with nobody reading the ledger.
         return not torch.cuda.is_current_stream_capturing()
     # Simulating a stray CPU GEMM of a GPU run would check nothing real, yet count as checking.

@@ -93,13 +93,16 @@ class Tally:
         losers = set(self._calls_lost)
         losers.update(r.loser for b in ballots for r in rule_on(b) if r.loser is not None)
         rulings = [ruling for ballot in ballots for ruling in rule_on(ballot, losers)]
-        losses = {(r.loser, r.ballot.call) for r in rulings if r.loser is not None}
-        self._calls_lost.update(sm for sm, _ in sorted(losses))
         self._failed_checksum.update(
             r.loser for r in rulings if r.loser is not None and r.failed_checksum
         )
-        self._convict()
+        self.count((r.loser, r.ballot.call) for r in rulings if r.loser is not None)
         return rulings
+
+    def count(self, losses: Iterable[tuple[int, int]]) -> None:
+        """Counts lost votes, each an SM and the call in which it lost, and convicts."""
+        self._calls_lost.update(sm for sm, _ in sorted(set(losses)))
+        self._convict()
 
     def _convict(self) -> None:
         rest = [(sm, n) for sm, n in self._calls_lost.most_common() if sm not in self.convicted]

@@ -21,9 +21,7 @@ from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from corechecker.router import ROUTER, Devices
-from corechecker.steps import CheckedStep
-from scripts.offline import OfflineDevice
+from scripts.offline import OfflineDevice, checking_on
 from scripts.stub_cuda import StubDriver
 
 TOKENS, WIDTH, LINEARS = 1024, 1024, 7  # large enough for the GEMMs to share encodings
@@ -56,10 +54,9 @@ def main() -> None:
     _, trivial_passes = layer(2, 2)
     alone = statistics.median(trivial_passes() for _ in range(rounds))
 
-    device, devices = OfflineDevice(90, StubDriver()), Devices()
-    devices[device.torch_device] = device
+    device = OfflineDevice(90, StubDriver())
     model, passes = layer(TOKENS, WIDTH)
-    with device.current(), ROUTER.checking(CheckedStep(0, model, devices)):
+    with device.current(), checking_on(device, model):
         passes()  # compiles
         first = device.launcher.launches
         low, median, high = statistics.quantiles([passes() for _ in range(rounds)], n=4)

@@ -18,11 +18,9 @@ from corechecker.kernels.launch import Launches
 from corechecker.kernels.runners import InterpretedRunner, Start
 from corechecker.records.gemm import Gemm
 from corechecker.records.tiling import Tiling
-from corechecker.router import ROUTER, Devices
-from corechecker.steps import CheckedStep
 from eval.models import MODELS
 from scripts import shapes
-from scripts.offline import OfflineDevice
+from scripts.offline import OfflineDevice, checking_on
 
 
 @dataclass
@@ -76,11 +74,10 @@ def added_work(model: str) -> AddedWork:
     def empty(*shape: int) -> torch.Tensor:  # never touched, so it takes no real memory
         return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
 
-    device, devices = _CountingDevice(), Devices()
-    devices[device.torch_device] = device
+    device = _CountingDevice()
     layers = [shapes.layer_linears(model)] * MODELS[model]["config"]["num_hidden_layers"]
     pending = []
-    with ROUTER.checking(CheckedStep(0, nn.Identity(), devices)):
+    with checking_on(device, nn.Identity()):
         for linears in [*layers, [shapes.head(model)]]:
             inputs: dict[str, torch.Tensor] = {}
             for linear in linears:

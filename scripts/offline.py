@@ -18,8 +18,11 @@ from triton.backends.compiler import GPUTarget
 from corechecker.devices.base import LEDGER_CAPACITY
 from corechecker.devices.kernel_device import AS_IT_IS, KernelDevice
 from corechecker.kernels.runners import CompiledRunner
+from corechecker.options import Options
 from corechecker.records.gemm import Precision
 from corechecker.records.tiling import Tiling, tilings_for
+from corechecker.router import ROUTER
+from corechecker.steps import Checks
 
 SHARED_MEMORY = collections.defaultdict(
     lambda: 101376, {80: 166912, 90: 232448, 100: 232448, 103: 232448}
@@ -138,3 +141,12 @@ class OfflineDevice(KernelDevice):
 
     def synchronize(self) -> None:
         """Nothing runs."""
+
+
+def checking_on(
+    device: KernelDevice, model: torch.nn.Module
+) -> contextlib.AbstractContextManager[None]:
+    """A checked step, of GEMMs alone and with no verdict, on a device that computes nothing."""
+    checks = Checks(Options(twins=0, recompute=False), model)
+    checks.devices[device.torch_device] = device
+    return ROUTER.checking(checks.begin(0, model))

@@ -13,10 +13,8 @@ from corechecker.kernels.blocks import census_kernel
 from corechecker.records.fault import Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm
 from corechecker.records.tiling import Tiling, tilings_for
-from corechecker.router import ROUTER, Devices
-from corechecker.steps import CheckedStep
 from scripts.added_work import added_work
-from scripts.offline import OfflineDevice, flaws
+from scripts.offline import OfflineDevice, checking_on, flaws
 
 ROOT = Path(__file__).parent.parent
 CAPABILITIES = [80, 90, 100]
@@ -118,11 +116,10 @@ def test_census(target):
 @pytest.mark.parametrize("target", CAPABILITIES)
 def test_fifty_sequence_lengths_compile_nothing_that_the_first_did_not(target):
     """All three passes of a linear layer, which also compiles the kernels that share encodings."""
-    device, devices = OfflineDevice(target), Devices()
-    devices[device.torch_device] = device
+    device = OfflineDevice(target)
     weight = torch.empty(2048, 2048, dtype=torch.bfloat16, requires_grad=True)
     compiled = []
-    with ROUTER.checking(CheckedStep(0, nn.Identity(), devices)):
+    with checking_on(device, nn.Identity()):
         for length in range(2048, 2048 + 50 * 123, 123):
             x = torch.empty(length, 2048, dtype=torch.bfloat16, requires_grad=True)
             torch.autograd.grad(nn.functional.linear(x, weight), (x, weight), torch.empty_like(x))

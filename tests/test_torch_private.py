@@ -3,6 +3,7 @@
 import inspect
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from corechecker.intercept import torch_private
 
@@ -51,3 +52,54 @@ def test_destroy_removes_a_kernel_at_once():
     assert torch.zeros(()).i0() == 0
     torch_private.destroy(library)
     assert torch.zeros(()).i0() > 0.9
+
+
+def test_schemas_say_what_is_written():
+    target, other, alpha = torch_private.arguments(torch.ops.aten.add_.Tensor)
+    assert (target.name, target.alias_info.is_write, other.alias_info) == ("self", True, None)
+    assert alpha.default_value == 1
+
+
+def test_some_ops_take_numbers_for_tensors():
+    assert (torch_private.takes_numbers("mul"), torch_private.takes_numbers("silu")) == (
+        True,
+        False,
+    )
+
+
+def test_decomposed_ops_are_told_from_kernels():
+    assert torch_private.is_decomposed(torch.ops.aten.linear.default, "CPU")
+    assert not torch_private.is_decomposed(torch.ops.aten.silu.default, "CPU")
+
+
+def test_dispatch_modes_are_seen_and_can_be_passed_by():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        assert torch_private.under_dispatch_mode()
+        with torch_private.without_dispatch_modes():
+            x @ x
+    assert (counter.get_total_flops(), torch_private.under_dispatch_mode()) == (0, False)
+
+
+def test_compiled_modules_are_recognised():
+    module = torch.nn.Linear(1, 1)
+    assert not torch_private.is_compiled(module)
+    assert torch_private.is_compiled(torch.compile(module, backend="eager"))
+    module.compile(backend="eager")
+    assert torch_private.is_compiled(module)
+
+
+def test_only_plain_tensors_have_local_data():
+    x, seen = torch.ones(2), []
+    torch.vmap(lambda row: seen.append(torch_private.local_data(row)) or row)(x)
+    assert torch_private.local_data(x) is x
+    assert [*seen, *map(torch_private.local_data, (x.to_sparse(), x.to("meta")))] == [None] * 3
+
+
+def test_checkpoint_looks_its_generator_up_at_each_call(monkeypatch):
+    module, name = torch_private.NON_REENTRANT_CHECKPOINT
+    original, calls = getattr(module, name), []
+    monkeypatch.setattr(module, name, lambda *args: calls.append(args) or original(*args))
+    x = torch.ones(1, requires_grad=True)
+    module.checkpoint(torch.sin, x, use_reentrant=False)
+    assert [(call[0], call[-1]) for call in calls] == [(torch.sin, x)]

@@ -5,8 +5,11 @@ sequence numbers. Hooks would do too, but they would be copied and pickled with 
 make torch.compile recompile.
 """
 
-import inspect
+import itertools
+import sys
 import threading
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
 
 from torch import nn
 
@@ -21,7 +24,7 @@ class Locator:
 
     def locate(self, shape: tuple[int, ...]) -> tuple[nn.Module | None, str]:
         """The module and the phase of the GEMM that this thread is running."""
-        module, phase = _calling_module(), current_phase()
+        module, phase = next(calling_modules(), None), current_phase()
         # A product and its two gradients have the same sizes in another order. With the sizes in
         # the key, two threads that count their nodes separately rarely collide.
         sizes = sorted(shape)
@@ -39,14 +42,13 @@ def current_phase() -> str:
     return "backward" if torch_private.in_backward() else "forward"
 
 
-def _calling_module() -> nn.Module | None:
-    frame = inspect.currentframe()
+def calling_modules() -> Iterator[nn.Module]:
+    """The modules that this thread's pass is in, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not torch_private.BACKWARD_CALL:
         if frame.f_code is torch_private.MODULE_CALL:
-            module: nn.Module = frame.f_locals["self"]
-            return module
+            yield frame.f_locals["self"]
         frame = frame.f_back
-    return None
 
 
 def layer_names(model: nn.Module) -> dict[int, str]:
@@ -55,3 +57,13 @@ def layer_names(model: nn.Module) -> dict[int, str]:
         id(module): ".".join(part for part in name.split(".") if part != "_orig_mod")
         for name, module in model.named_modules()
     }
+
+
+def name_between(
+    before: Sequence[nn.Module], module: nn.Module | None, names: Mapping[int, str]
+) -> str | None:
+    """The innermost layer that holds both ``module`` and the last layer entered before it."""
+    ends = [*[each for each in before if id(each) in names][-1:], module]
+    paths = [names[id(end)].split(".") for end in ends if id(end) in names]
+    shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return ".".join(parts[0] for parts in shared) if paths else None

@@ -4,6 +4,7 @@ A reader returns None for a call that it cannot take. That includes invalid call
 torch's own kernel, which raises its usual error.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -134,14 +135,6 @@ def _history(a: Tensor, b: Tensor) -> tuple[int, int, bool] | None:
     return torch_private.version(a), torch_private.version(b), b.requires_grad
 
 
-def _plain(dims: int) -> Reader:
-    return lambda *args, **kwargs: _read_product(dims, None, *args, **kwargs)
-
-
-def _adding(dims: int) -> Reader:
-    return lambda *args, **kwargs: _read_product(dims, *args, **kwargs)
-
-
 def _in_place(dims: int) -> Reader:
     def read(target: Tensor, a: Tensor, b: Tensor, **scalars: Any) -> Reading | None:
         if target.numel() == 0:
@@ -190,40 +183,12 @@ def _read_grouped(
 
 
 READERS: dict[str, Reader] = {
-    "aten::mm": _read_mm,
-    "aten::bmm": _plain(3),
-    "aten::addmm": _adding(2),
-    "aten::baddbmm": _adding(3),
-    "aten::addmm_": _in_place(2),
-    "aten::baddbmm_": _in_place(3),
-    "aten::_grouped_mm": _read_grouped,
+    "mm": _read_mm,
+    "bmm": functools.partial(_read_product, 3, None),
+    "addmm": functools.partial(_read_product, 2),
+    "baddbmm": functools.partial(_read_product, 3),
+    "addmm_": _in_place(2),
+    "baddbmm_": _in_place(3),
+    "_grouped_mm": _read_grouped,
 }
-"""The ops that are checked, in all their overloads."""
-
-_UNCHECKED_ATEN = """
-    mv addmv addmv_ dot vdot addr addr_ addbmm addbmm_ _addmm_activation _foreach_mm
-    _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _int_mm _mixed_dtypes_linear
-    _weight_int4pack_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm _dyn_quant_matmul_4bit
-    _cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm
-    _sparse_semi_structured_linear
-    convolution convolution_backward _cudnn_rnn _cudnn_rnn_backward
-    mkldnn_rnn_layer mkldnn_rnn_layer_backward
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
-    _flash_attention_forward _flash_attention_backward
-    _efficient_attention_forward _efficient_attention_backward
-    _cudnn_attention_forward _cudnn_attention_backward
-"""
-
-UNCHECKED: tuple[str, ...] = (
-    *(f"aten::{name}" for name in _UNCHECKED_ATEN.split()),
-    *(
-        f"flash_attn::_flash_attn_{kind}{phase}"
-        for kind in ("", "varlen_")
-        for phase in ("forward", "backward")
-    ),
-    *(f"bitsandbytes::{name}" for name in ("int8_linear_matmul", "gemv_4bit")),
-)
-"""Ops that multiply matrices and cannot be checked yet. They are counted, where they exist."""
+"""For each op of ``Kind.GEMM``, in all its overloads."""

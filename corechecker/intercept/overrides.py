@@ -1,22 +1,25 @@
-"""Replaces the CPU and CUDA kernels of the matrix ops, and puts them back."""
+"""Replaces the CPU and CUDA kernels of ops, and puts them back."""
 
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
 
 from corechecker.intercept import torch_private
-from corechecker.intercept.operands import READERS, UNCHECKED, Reader
+from corechecker.intercept.calls import Call, Overload
+from corechecker.records.ops import MATRIX_KINDS, OPS
 
-Handler = Callable[[str, Reader | None, tuple[Any, ...], dict[str, Any]], torch.Tensor | None]
-"""Gets the op's name, its reader and its arguments. Returns None to have torch's kernel run."""
+KEYS = ("CPU", "CUDA")
+
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class _Thread(threading.local):
     inside = False
+    taking_numbers: Any = None
 
 
 _thread = _Thread()
@@ -32,84 +35,106 @@ def bypassed() -> Iterator[None]:
         _thread.inside = before
 
 
+def is_bypassed() -> bool:
+    return _thread.inside
+
+
 class _Override:
     """Our kernel for one overload on one back end.
 
     It outlives its registration, because another thread may still be inside it.
     """
 
-    def __init__(self, name: str, overload: Any, key: str, handler: Handler) -> None:
-        self.overload, self.key = overload, key
+    def __init__(self, of: Overload, handler: Callable[[Call], Any]) -> None:
+        self.of = of
         self.previous: Any = None
-        op, reader = name.partition("::")[2], READERS.get(name)
+        self.registered: Any = None
+        chain = self._chain if of.kind in MATRIX_KINDS else self._chain_with_numbers
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if _thread.inside:
-                return self.previous.call_boxed(keyset, *args, **kwargs)
+                return chain(keyset, *args, **kwargs)
             _thread.inside = True
             try:
-                result = handler(op, reader, args, kwargs)
-                if result is None:
-                    return self.previous.call_boxed(keyset, *args, **kwargs)
-                return result
+                return handler(Call(of, chain, keyset, args, kwargs))
             finally:
                 _thread.inside = False
 
         # Around a graph break, torch.compile would try to trace these frames too.
         self.kernel = torch.compiler.disable(kernel)
 
+    def _chain(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.previous.call_boxed(keyset, *args, **kwargs)
+
+    def _chain_with_numbers(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        """The 2 of ``x * 2`` is a special tensor in C++, which reaches Python as a number.
+
+        ``call_boxed`` turns it back only during a call from Python of an op that takes numbers.
+        """
+        overload = self.of.overload
+        numbers = [i for i in self.of.tensors if i < len(args) and type(args[i]) in _NUMBERS]
+        if numbers and _thread.taking_numbers is not overload:
+            if torch_private.takes_numbers(self.of.op):
+                before, _thread.taking_numbers = _thread.taking_numbers, overload
+                try:
+                    return overload(*args, **kwargs)
+                finally:
+                    _thread.taking_numbers = before
+            args = tuple(
+                torch.tensor(x, dtype=_NUMBERS[type(x)], device="cpu") if i in numbers else x
+                for i, x in enumerate(args)
+            )
+        return self.previous.call_boxed(keyset, *args, **kwargs)
+
 
 class Overrides:
     """The process's one registration. Two, removed out of order, would break the next ``mm``."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Callable[[Call], Any]) -> None:
         self._handler = handler
-        self._known: dict[str, list[_Override]] = {}
-        self._installed: set[str] = set()
-        self._libraries: dict[str, torch.library.Library] = {}
+        self._known: dict[tuple[str, str], list[_Override]] = {}
+        self._libraries: dict[tuple[str, str], torch.library.Library] = {}
 
-    def install(self) -> None:
-        """Registers what is not registered yet, such as the ops of a library imported since."""
+    def replace(self, wanted: Set[tuple[str, str]]) -> None:
+        """Leaves our kernels in place for just these ops and back ends, where the ops exist."""
+        for entry in self._libraries.keys() - wanted:
+            torch_private.destroy(self._libraries.pop(entry))
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                for name in (*READERS, *UNCHECKED):
-                    if name not in self._installed:
-                        for override in self._overrides_of(name):
-                            self._register(name, override)
+                for entry in wanted - self._libraries.keys():
+                    for override in self._overrides_of(*entry):
+                        self._register(entry, override)
         except BaseException:
-            self.remove()
+            self.replace(set())
             raise
 
-    def remove(self) -> None:
-        self._installed.clear()
-        while self._libraries:
-            torch_private.destroy(self._libraries.popitem()[1])
-
-    def _register(self, name: str, override: _Override) -> None:
-        self._installed.add(name)
-        namespace = name.partition("::")[0]
+    def _register(self, entry: tuple[str, str], override: _Override) -> None:
+        (name, key), overload = entry, override.of.overload
         # Looked up each time, to chain to whatever torch or another library has put there since.
-        override.previous = torch.library.get_kernel(override.overload, override.key)
-        if namespace not in self._libraries:
-            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
-        self._libraries[namespace].impl(
-            override.overload, override.kernel, override.key, with_keyset=True, allow_override=True
+        override.previous = torch.library.get_kernel(overload, key)
+        if entry not in self._libraries:
+            self._libraries[entry] = torch.library.Library(name.partition("::")[0], "IMPL")
+        self._libraries[entry].impl(
+            overload, override.kernel, key, with_keyset=True, allow_override=True
         )
+        # Keeps the C++ half alive for a thread that waits in it for the interpreter's lock.
+        override.registered = torch.library.get_kernel(overload, key)
 
-    def _overrides_of(self, name: str) -> list[_Override]:
-        if name not in self._known:
-            namespace, _, op = name.partition("::")
+    def _overrides_of(self, name: str, key: str) -> list[_Override]:
+        if (name, key) not in self._known:
+            namespace, _, rest = name.partition("::")
+            op, _, only = rest.partition(".")
             packet = getattr(getattr(torch.ops, namespace), op, None)
             if packet is None:
                 return []  # its library may yet be imported
-            self._known[name] = [
-                _Override(name, overload, key, self._handler)
-                for overload in (getattr(packet, each) for each in packet.overloads())
-                for key in ("CPU", "CUDA")
+            chosen = packet.overloads() if OPS[name] in MATRIX_KINDS else [only or "default"]
+            self._known[name, key] = [
+                _Override(Overload(name, overload, key), self._handler)
+                for overload in (getattr(packet, each) for each in chosen)
                 if _has_kernel(overload, key)
             ]
-        return self._known[name]
+        return self._known[name, key]
 
 
 def _has_kernel(overload: Any, key: str) -> bool:
@@ -119,4 +144,5 @@ def _has_kernel(overload: Any, key: str) -> bool:
         torch.library.get_kernel(overload, key)
     except RuntimeError:
         return False
-    return True
+    # A kernel in place of a decomposition would cut the op off from autograd.
+    return not torch_private.is_decomposed(overload, key)

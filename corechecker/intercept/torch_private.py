@@ -1,14 +1,21 @@
 """Every private torch API that corechecker uses. tests/test_torch_private.py pins each one."""
 
+import sys
+from contextlib import AbstractContextManager
 from types import CodeType
+from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 """The frame whose ``self`` is the module being called."""
 
 BACKWARD_CALL: CodeType = torch.autograd.graph._engine_run_backward.__code__
 """The frame that starts a backward pass."""
+
+NON_REENTRANT_CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+"""The generator that ``checkpoint`` looks up at each call, and advances around the forward run."""
 
 
 def in_backward() -> bool:
@@ -34,3 +41,46 @@ def version(tensor: torch.Tensor) -> int:
 def destroy(library: torch.library.Library) -> None:
     """Removes a library's kernels now, and not when it is collected."""
     library._destroy()
+
+
+def arguments(overload: Any) -> list[Any]:
+    return list(overload._schema.arguments)
+
+
+def takes_numbers(op: str) -> bool:
+    """Whether Python may pass a number where this aten op's schema has a tensor."""
+    return bool(torch._C._should_allow_numbers_as_tensors(op))
+
+
+def is_decomposed(overload: Any, key: str) -> bool:
+    """Whether autograd knows the op only by the ops that it is made of, on this back end."""
+    has = overload.has_kernel_for_dispatch_key
+    keys = torch._C.DispatchKey
+    return bool(has(keys.CompositeImplicitAutograd) and not has(getattr(keys, key)))
+
+
+def under_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
+    return guard
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+def local_data(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The dense tensor that holds this rank's values, or None if there is no plain one."""
+    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not plain or tensor.is_nested or tensor.is_meta:
+        return None
+    return None if torch._C._functorch.is_functorch_wrapped_tensor(tensor) else tensor
+
+
+def comm_hook_states(wrapper: torch.nn.parallel.DistributedDataParallel) -> list[object]:
+    return [state for _, state in wrapper._comm_hooks]

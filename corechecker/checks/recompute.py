@@ -1,0 +1,325 @@
+"""The recompute check: a checkpointed call runs twice anyway, so the two runs are compared.
+
+Each run leaves marks: fingerprints of its arguments, of what goes into each module and each dense
+GEMM, and of its result. They stay on the device until the step ends.
+"""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from corechecker.checks.coverage import Coverage
+from corechecker.devices.fingerprints import fingerprint
+from corechecker.intercept import torch_private
+from corechecker.intercept.checkpoints import Watcher
+from corechecker.intercept.overrides import bypassed
+from corechecker.records.work import default_generator, tensors_in
+
+ARGUMENT = "argument"
+ALWAYS = "it differs in every call"
+
+
+class _Mark(NamedTuple):
+    fingerprint: Tensor
+    form: tuple[object, ...]  # marks of different forms cannot be compared
+    place: Hashable  # what like marks of like checkpoints have in common
+    module: nn.Module | None  # that is entered here
+    entered: int  # how many were entered before
+    state: tuple[int, ...]  # of that module
+    sites: int  # how many calls came before
+    unrepeatable: str | None  # one of them that may differ from run to run
+    address: int
+
+
+@dataclass
+class _Run:
+    outer: "_Run | None"
+    """For a forward run inside another checkpoint's run, that one: it gets the marks too."""
+
+    marks: dict[Hashable, _Mark] = field(default_factory=dict)
+    sites: list[tuple[str, int]] = field(default_factory=list)
+    """The op and the FLOPs of each call that no other check covers."""
+
+    seen: Counter[Hashable] = field(default_factory=Counter)
+    entered: list[nn.Module] = field(default_factory=list)
+    unrepeatable: str | None = None
+    marks_gemms: bool = True
+    draws: list[Tensor] = field(default_factory=list)
+    drew: bool = False
+    changed_arguments: bool = False
+    covered: int = 0
+
+    def and_outer(self) -> list["_Run"]:
+        return [self, *self.outer.and_outer()] if self.outer else [self]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where two runs first parted."""
+
+    where: torch.device
+    before: list[nn.Module]  # those entered before the mark that differs
+    module: nn.Module | None  # whose input differs
+    in_argument: bool
+    in_memory: bool  # the very same memory held other bits
+    place: Hashable
+    call: int
+
+
+@dataclass
+class Memory:
+    """What earlier steps have shown."""
+
+    used: bool = False
+    matched: set[Hashable] = field(default_factory=set)
+    stood_down: set[Hashable] = field(default_factory=set)
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.runs: list[_Run] = []
+        self.last: tuple[Tensor, int, Tensor] | None = None  # with its version and fingerprint
+
+
+class RecomputeCheck:
+    """For one step."""
+
+    def __init__(self, model: nn.Module, memory: Memory, on_gpu: bool) -> None:
+        self._model, self._memory, self._on_gpu = model, memory, on_gpu
+        self._calls: list[list[_Run]] = []
+        self._stack, self._lock = _Stack(), threading.Lock()
+        self._running, self._open = 0, True
+        self._hook: torch.utils.hooks.RemovableHandle | None = None
+        self._may_hook: bool | None = None
+        self.reasons: Counter[str] = Counter()
+        """Why it stood down, and how often."""
+
+    def watch(self) -> Watcher:
+        runs: list[_Run] = []
+        self._calls.append(runs)
+        self._memory.used = True
+        return lambda arguments: self._run(runs, tensors_in(arguments))
+
+    def note(self, op: str, flops: int) -> bool:
+        """Takes a call that has no other check, if it is part of a run."""
+        if runs := self._stack.runs:
+            runs[-1].sites.append((op, flops))
+        return bool(runs)
+
+    def excuse(self, op: str) -> None:
+        for run in self._stack.runs:
+            run.unrepeatable = run.unrepeatable or op
+
+    def mark_operand(self, a: Tensor, shape: tuple[int, ...]) -> None:
+        # Mostly it is a module's input, which has its mark.
+        if (runs := self._stack.runs) and a.dim() == 2:
+            marked = self._is_last(a)
+            for run in runs[-1].and_outer():
+                if run.marks_gemms:
+                    self._mark(run, (len(run.entered), shape), None if marked else a)
+
+    def close(self) -> None:
+        self._open = False
+        self._unhook()
+
+    def conclude(self, coverage: Coverage) -> tuple[list[Difference], bool]:
+        """The differences that nothing explains, and whether it stood down at a new place."""
+        pairs = [(runs[0], again) for runs in self._calls for again in runs[1:]]
+        equal = _compare(pairs)
+        firsts = (self._first_difference(*p, same) for p, same in zip(pairs, equal, strict=True))
+        found = [difference for difference in firsts if difference is not None]
+        for run in (run for runs in self._calls for run in runs):
+            for position, site in enumerate(run.sites):
+                coverage.add("recompute" if position < run.covered else "unchecked", *site)
+        # A place that has differed in every call so far is the program's doing, or else the twins
+        # of the next step will say so.
+        memory = self._memory
+        times = Counter(place for place, _ in {(d.place, d.call) for d in found})
+        new = {p for p, n in times.items() if n > 1 and p not in memory.matched} - memory.stood_down
+        new -= {difference.place for difference in found if difference.in_memory}
+        memory.stood_down |= new
+        unexplained = [d for d in found if d.in_memory or d.place not in memory.stood_down]
+        self.reasons[ALWAYS] += len(found) - len(unexplained)
+        return unexplained, bool(new)
+
+    def _first_difference(
+        self, forward: _Run, again: _Run, equal: Mapping[Hashable, bool]
+    ) -> Difference | None:
+        reason = None
+        for key, mark in again.marks.items():
+            if key not in equal:
+                continue
+            original = forward.marks[key]
+            in_argument = isinstance(key, tuple) and key[0] == ARGUMENT
+            if not equal[key]:
+                if in_argument:
+                    reason = "it changes its arguments" if forward.changed_arguments else None
+                elif forward.drew and not all(map(torch.equal, forward.draws, again.draws)):
+                    reason = "other random numbers"
+                elif unrepeatable := mark.unrepeatable or original.unrepeatable:
+                    reason = f"{unrepeatable} does not repeat"
+                if reason:
+                    self.reasons[reason] += 1
+                    return None
+                return Difference(
+                    where=mark.fingerprint.device,
+                    before=again.entered[: max(mark.entered, 1)],
+                    module=mark.module,
+                    in_argument=in_argument,
+                    in_memory=in_argument and mark.address == original.address,
+                    place=original.place,
+                    call=id(forward),
+                )
+            self._memory.matched.add(original.place)
+            forward.covered, again.covered = max(forward.covered, original.sites), mark.sites
+            if mark.state != original.state:
+                reason = "a module has changed"
+        if not equal:
+            self.reasons["nothing to compare"] += 1
+        return None
+
+    @contextlib.contextmanager
+    def _run(self, runs: list[_Run], arguments: list[Tensor]) -> Iterator[Callable[[Any], None]]:
+        if not self._open or (self._on_gpu and _is_capturing()):
+            yield lambda result: None
+            return
+        outer = self._stack.runs[-1] if self._stack.runs and not runs else None
+        # A selective checkpoint skips some GEMMs, so the rest could not be paired.
+        run = _Run(outer, marks_gemms=not torch_private.under_dispatch_mode())
+        runs.append(run)
+        places = {torch.device("cpu"), *(x.device for x in arguments if x.is_cuda)}
+        generators = [default_generator(where) for where in sorted(places, key=str)]
+        with _unseen():
+            run.draws = [generator.get_state() for generator in generators]
+        versions = _versions(arguments)
+        self._stack.last = None  # memory may have changed, whatever the version says
+        for argument in arguments:
+            self._mark(run, ARGUMENT, argument)
+
+        def finished(result: Any) -> None:
+            for tensor in tensors_in(result):
+                self._mark(run, "result", tensor)
+
+        self._enter(run)
+        try:
+            yield finished
+        finally:
+            self._leave(run)
+            with _unseen():
+                ends = [generator.get_state() for generator in generators]
+                run.drew = not all(map(torch.equal, run.draws, ends))
+            run.changed_arguments = versions != _versions(arguments)
+
+    def _enter(self, run: _Run) -> None:
+        self._stack.runs.append(run)
+        if self._may_hook is None:
+            # A global hook would make torch.compile warn, and compile again.
+            self._may_hook = not any(map(torch_private.is_compiled, self._model.modules()))
+        with self._lock:
+            self._running += 1
+            if self._hook is None and self._may_hook:
+                self._hook = nn.modules.module.register_module_forward_pre_hook(self._entering)
+
+    def _leave(self, run: _Run) -> None:
+        self._stack.last = None
+        self._stack.runs[:] = [other for other in self._stack.runs if other is not run]
+        with self._lock:
+            self._running -= 1
+            if not self._running:
+                self._unhook()
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not torch.compiler.is_compiling() and (runs := self._stack.runs):
+            first = next(iter(tensors_in(args)), None)
+            for run in runs[-1].and_outer():
+                self._mark(run, id(module), first, module)
+                run.entered.append(module)
+
+    def _mark(
+        self, run: _Run, name: Hashable, x: Tensor | None, module: nn.Module | None = None
+    ) -> None:
+        key = name, run.seen[name]
+        run.seen[name] += 1
+        if x is None:
+            return
+        with _unseen():
+            local = torch_private.local_data(x)
+            if local is None or not local.is_floating_point() or local.is_cuda != self._on_gpu:
+                return
+            if self._stack.last is None or not self._is_last(local):
+                self._stack.last = local, _versions([local])[0], fingerprint(local)
+        state: tuple[int, ...] = ()
+        if module is not None:
+            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            state = (module.training, *_versions(own))
+        run.marks[key] = _Mark(
+            fingerprint=self._stack.last[2],
+            form=(local.shape, local.dtype, local.device),
+            place=(
+                len(run.and_outer()),
+                len(run.marks),
+                type(module),
+                *map(type, run.entered[-1:]),
+            ),
+            module=module,
+            entered=len(run.entered),
+            state=state,
+            sites=len(run.sites),
+            unrepeatable=run.unrepeatable,
+            address=local.data_ptr(),
+        )
+
+    def _is_last(self, x: Tensor) -> bool:
+        """Whether ``x`` has the very values of the tensor that was marked last."""
+        if self._stack.last is None:
+            return False
+        last, version, _ = self._stack.last
+        if (x.data_ptr(), x.dtype, _versions([x])) != (last.data_ptr(), last.dtype, [version]):
+            return False
+        if x.is_contiguous() and last.is_contiguous():
+            return x.numel() == last.numel()
+        return (x.shape, x.stride()) == (last.shape, last.stride())
+
+
+def _compare(pairs: Sequence[tuple[_Run, _Run]]) -> list[dict[Hashable, bool]]:
+    """Whether each mark that both runs of a pair have is equal, with one transfer a device."""
+    by_device: dict[torch.device, dict[tuple[int, Hashable], tuple[Tensor, Tensor]]] = {}
+    for index, (forward, again) in enumerate(pairs):
+        for key in forward.marks.keys() & again.marks.keys():
+            one, other = forward.marks[key], again.marks[key]
+            if one.form == other.form:
+                both = one.fingerprint, other.fingerprint
+                by_device.setdefault(one.fingerprint.device, {})[index, key] = both
+    equal: list[dict[Hashable, bool]] = [{} for _ in pairs]
+    for where, marks in by_device.items():
+        if where.type == "cuda":
+            torch.cuda.synchronize(where)  # they may come from any stream
+        ones, others = (torch.stack(side) for side in zip(*marks.values(), strict=True))
+        for (index, key), same in zip(marks, (ones == others).tolist(), strict=True):
+            equal[index][key] = same
+    return equal
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    with bypassed(), torch.no_grad(), torch_private.without_dispatch_modes():
+        yield
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if x.is_inference() else torch_private.version(x) for x in tensors]

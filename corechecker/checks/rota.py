@@ -1,0 +1,72 @@
+"""Which op sites get a twin in which checked step.
+
+A site is an op and the ordinal of its call in a step. All sites get their turn in one cycle of
+1/``twins`` checked steps. Intercepting an op costs host time even when nothing is done with it, so
+only a cycle's first step, the census, sees all ops. The others see those whose turn it is.
+"""
+
+import math
+import random
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+
+BYTES_PER_SECOND, FLOPS_PER_SECOND, SYNC_SECONDS = 2.5e12, 5e14, 3e-5
+"""Roughly an H100's. They only decide how the sites are divided into turns of equal cost."""
+
+
+def twin_seconds(read: int, written: int, flops: int) -> float:
+    """A second run, a fingerprint of each result, and the wait for their comparison."""
+    return (read + 3 * written) / BYTES_PER_SECOND + flops / FLOPS_PER_SECOND + SYNC_SECONDS
+
+
+class Rota:
+    def __init__(self, share: float) -> None:
+        self.cycle = math.ceil(1 / share - 1e-9) if share > 1e-9 else 0
+        self._steps = self._turn = 0
+        self._everything = False
+        self._turns: dict[str, list[int]] = {}
+
+    def advance(self, *, everything: bool = False) -> None:
+        """Moves on to the next checked step. One that twins ``everything`` takes no turn."""
+        self._everything = everything
+        if self.cycle and not everything:
+            self._turn = self._steps % self.cycle
+            self._steps += 1
+
+    @property
+    def is_census(self) -> bool:
+        return bool(self.cycle) and (self._everything or self._turn == 0)
+
+    def ops_due(self) -> Collection[str]:
+        """Outside a census."""
+        return [op for op, turns in self._turns.items() if self._turn in turns]
+
+    def is_due(self, op: str, ordinal: int) -> bool:
+        if not self.cycle or self._everything:
+            return bool(self.cycle)
+        if self._is_in_census(op, ordinal):
+            return self._turn == 0
+        turns = self._turns.get(op)
+        # A step may have more calls than the census had.
+        return turns is not None and turns[ordinal % len(turns)] == self._turn
+
+    def learn(self, costs: Mapping[str, Sequence[float]]) -> None:
+        """Divides a census's sites into turns, unless they are the sites that it has divided."""
+        counts = {op: len(turns) for op, turns in self._turns.items()}
+        if self.cycle < 2 or counts == {op: len(sites) for op, sites in costs.items()}:
+            return
+        order = random.Random(0).sample(range(1, self.cycle), min(self.cycle - 1, 100_000))
+        total, spent = sum(map(sum, costs.values())), 0.0
+        self._turns = {}
+        for op in sorted(costs, key=_hash):
+            turns = self._turns[op] = []
+            for cost in costs[op]:
+                turns.append(order[int((spent + cost / 2) / total * len(order))])
+                spent += cost
+
+    def _is_in_census(self, op: str, ordinal: int) -> bool:
+        return (ordinal + _hash(op)) % self.cycle == 0
+
+
+def _hash(op: str) -> int:
+    return zlib.crc32(op.encode())

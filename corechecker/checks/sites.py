@@ -1,0 +1,115 @@
+"""One step's calls that our kernels do not compute: each gets a twin, or is counted as left."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from corechecker.checks.coverage import Coverage
+from corechecker.checks.recompute import RecomputeCheck
+from corechecker.checks.rota import Rota, twin_seconds
+from corechecker.checks.twin import twin
+from corechecker.intercept.layers import Locator, calling_modules, current_phase
+from corechecker.records.ops import MATRIX_KINDS, Kind
+from corechecker.records.work import Site, tensors_in
+
+_PRODUCTS = (Kind.GEMM, Kind.PRODUCT)
+_TWINNED = (*_PRODUCTS, Kind.ATTENTION, Kind.REPEATABLE)
+
+
+class Dispute(NamedTuple):
+    """A call whose runs differed."""
+
+    op: str
+    where: torch.device
+    module: nn.Module | None
+    phase: str
+    shape: tuple[int, ...]
+    outcome: str
+
+
+class SiteChecks:
+    def __init__(
+        self,
+        *,
+        rota: Rota,
+        all_products: bool,
+        immovable: set[str],
+        recompute: RecomputeCheck,
+        locator: Locator,
+        is_ready: Callable[[torch.device], bool],
+    ) -> None:
+        """``immovable`` holds, across steps, the ops whose twins must keep their placement."""
+        self._rota, self._all_products, self._immovable = rota, all_products, immovable
+        self._recompute, self._locator, self._is_ready = recompute, locator, is_ready
+        self._census = rota.is_census
+        self._ordinals: Counter[str] = Counter()
+        self._lock = threading.Lock()
+        self.costs: dict[str, list[float]] = defaultdict(list)
+        self.coverage = Coverage()
+        self.unchecked: Counter[str] = Counter()
+        self.disputes: list[Dispute] = []
+        self.products = 0
+        """The GEMMs that got a twin because all do, and not by the luck of the rota."""
+
+    def run(self, site: Site) -> Any:
+        op, kind = site.op, site.kind
+        certain = kind in _PRODUCTS and self._all_products
+        sampled = kind in _TWINNED and not certain
+        with self._lock:
+            ordinal = self._ordinals[op]
+            self._ordinals[op] += sampled
+        due = certain or (sampled and self._rota.is_due(op, ordinal))
+        if not (due or self._census or kind is not Kind.REPEATABLE):
+            return site.run()
+        if kind is Kind.UNREPEATABLE:
+            self._recompute.excuse(op)
+        where, checked = site.where, False
+        # Whether or not it gets a twin, because the name of its backward comes from here.
+        located = self._locator.locate(()) if kind in MATRIX_KINDS else None
+        if due and where is not None and self._is_ready(where):
+            result, checked = self._twin(site, where, located)
+        else:
+            result = site.run()
+        flops = site.flops(result)
+        with self._lock:
+            if sampled and self._census:
+                sizes = (_bytes(site.inputs), _bytes(tensors_in(result)))
+                self.costs[op].append(twin_seconds(*sizes, flops))
+            if checked:
+                self.coverage.add("twin", op, flops)
+                self.products += certain
+            elif where is not None:
+                self._leave(op, flops, listed=kind in MATRIX_KINDS)
+        return result
+
+    def leave(self, op: str, flops: int) -> None:
+        with self._lock:
+            self._leave(op, flops, listed=True)
+
+    def _leave(self, op: str, flops: int, *, listed: bool) -> None:
+        if listed:
+            self.unchecked[op] += 1
+        if not self._recompute.note(op, flops):
+            self.coverage.add("unchecked", op, flops)
+
+    def _twin(
+        self, site: Site, where: torch.device, located: tuple[nn.Module | None, str] | None
+    ) -> tuple[Any, bool]:
+        work = site.work()
+        result, outcome = twin(replace(work, placements=1) if site.op in self._immovable else work)
+        if outcome == "immovable":
+            self._immovable.add(site.op)
+        elif outcome not in ("cleared", "unjudged"):
+            module, phase = located or (next(calling_modules(), None), current_phase())
+            shape = max((x.shape for x in work.outputs(result)), key=torch.Size.numel)
+            self.disputes.append(Dispute(site.op, where, module, phase, tuple(shape), outcome))
+        return result, outcome not in ("unjudged", "immovable")
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(x.numel() * x.itemsize for x in tensors)

@@ -1,0 +1,142 @@
+"""Twins: an op runs again, the results are compared, and a third run votes."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from corechecker.devices.fingerprints import fingerprint
+from corechecker.records.work import Work
+
+Outcome = Literal["cleared", "repaired", "outvoted", "unresolved", "unjudged", "immovable"]
+"""The last two say nothing of the hardware. "unjudged": no comparison could be made.
+"immovable": another placement rounds differently, so this op must stay where it is."""
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def twin(work: Work) -> tuple[Any, Outcome]:
+    """Runs the op. Its arguments and the generator end as one run would leave them."""
+    try:
+        runs = _Runs(work)
+    except torch.OutOfMemoryError:
+        return work.run(0), "unjudged"
+    if work.placements > 1 or work.slack is not None:
+        return _side_by_side(runs)
+    # The first result is gone before the second is made, so the peak of memory stays where it was.
+    first = _fingerprints(runs.next()[1])
+    result, outputs = runs.next()
+    if _same(first, second := _fingerprints(outputs)):
+        return result, "cleared"
+    kept = runs.keep(outputs)
+    result, outputs = runs.next()
+    if _same(third := _fingerprints(outputs), first):
+        return result, "outvoted"
+    if _same(third, second):
+        return result, "repaired"
+    # All three differ, but perhaps not in the same elements. The first is gone, so run a fourth.
+    votes = kept, runs.keep(outputs)
+    result, outputs = runs.next()
+    if _vote(outputs, outputs, *votes, None) == "unresolved":
+        return result, "unresolved"
+    return result, "outvoted" if _same(_fingerprints(outputs), first) else "repaired"
+
+
+class _Runs:
+    """Runs of one call, each from the same start."""
+
+    def __init__(self, work: Work) -> None:
+        self.work, self._first = work, True
+        self._before = [(x, x.clone()) for x in work.written if x.numel()]
+        self._draws = None if work.generator is None else work.generator.get_state()
+
+    def next(self, placement: int = 0) -> tuple[Any, list[Tensor]]:
+        work = self.work
+        if not self._first:
+            for written, before in self._before:
+                written.data.copy_(before)  # through .data, or autograd would see two changes
+            if work.generator is not None and self._draws is not None:
+                work.generator.set_state(self._draws)
+        self._first = False
+        result = work.run(placement)
+        return result, work.unplace(work.outputs(result), placement)
+
+    def keep(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The outputs, safe from the next run."""
+        return [x.clone() for x in outputs] if self.work.written else outputs
+
+
+def _side_by_side(runs: _Runs) -> tuple[Any, Outcome]:
+    work = runs.work
+    slack = None if work.slack is None else work.slack()
+    if slack is not None and not all(x.isfinite().all() for x in slack):
+        return runs.next()[0], "unjudged"
+    result, outputs = runs.next()
+    first = runs.keep(outputs)
+    second = runs.keep(runs.next(1 % work.placements)[1])
+    if _all_agree(first, second, slack):
+        return result, "cleared"
+    third = runs.keep(runs.next()[1])
+    if work.placements > 1:
+        if _all_agree(first, third, slack) and _all_agree(second, runs.next(1)[1], slack):
+            # Each placement repeats itself: a fault that does so too, or another order of sums.
+            if _all_agree(first, second, [_rounding(x) for x in first]):
+                return result, "immovable"
+            if work.placements == 2:
+                return result, "unresolved"
+        if work.placements > 2:
+            third = runs.next(2)[1]
+    return result, _vote(outputs, first, second, third, slack)
+
+
+def _vote(
+    outputs: list[Tensor],
+    first: list[Tensor],
+    second: list[Tensor],
+    third: list[Tensor],
+    slack: Sequence[Tensor] | None,
+) -> Outcome:
+    """Writes each element's majority into ``outputs``. The outcome says how ``first`` fared."""
+    outvoted = resolved = True
+    for i, (out, a, b, c) in enumerate(zip(outputs, first, second, third, strict=True)):
+        room = None if slack is None else slack[i]
+        stands = _agree(a, b, room) | _agree(a, c, room)
+        outvoted &= bool(stands.all())
+        resolved &= bool((stands | _agree(b, c, room)).all())
+        _bits(out.data).copy_(torch.where(stands, _bits(a), _bits(b)))
+    return "outvoted" if outvoted else "repaired" if resolved else "unresolved"
+
+
+def _agree(a: Tensor, b: Tensor, slack: Tensor | None) -> Tensor:
+    same = _bits(a) == _bits(b)
+    if slack is None or not a.numel():
+        return same
+    limits = torch.finfo(a.dtype)
+    # A sum on the brink of overflow may fall either way.
+    a, b = (x.double().clamp(limits.min, limits.max) for x in (a, b))
+    last_place = limits.eps * torch.minimum(a.abs(), b.abs()).clamp(min=limits.tiny)
+    return same | ((a - b).abs() <= slack + last_place) | (a.isnan() & b.isnan())
+
+
+def _all_agree(one: list[Tensor], other: list[Tensor], slack: Sequence[Tensor] | None) -> bool:
+    rooms = [None] * len(one) if slack is None else slack
+    verdicts = [_agree(*each).all() for each in zip(one, other, rooms, strict=True)]
+    return not verdicts or bool(torch.stack(verdicts).all())
+
+
+def _rounding(x: Tensor) -> Tensor:
+    largest = x.double().nan_to_num(0, 0, 0).abs().max()
+    return largest * max(torch.finfo(x.dtype).eps, 2.0**-18)
+
+
+def _bits(x: Tensor) -> Tensor:
+    return (torch.view_as_real(x) if x.is_complex() else x).view(_BITS[x.dtype.to_real().itemsize])
+
+
+def _fingerprints(outputs: list[Tensor]) -> list[Tensor]:
+    return [fingerprint(x) for x in outputs]
+
+
+def _same(one: list[Tensor], other: list[Tensor]) -> bool:
+    return len(one) == len(other) and all(map(torch.equal, one, other))

@@ -1,0 +1,205 @@
+"""Fused attention as Work: PyTorch's SDPA back ends, and flash-attn's ops."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from corechecker.records.work import Work
+
+KEYS_PER_BLOCK = 32
+"""The fewest that a backward kernel is taken to add up at a time."""
+
+UNIT_ROUNDOFF = 2.0**-24
+
+
+class Axes(NamedTuple):
+    """Of the queries, keys, values and output."""
+
+    batch: int | None
+    head: int
+    token: int
+
+
+SDPA, FIXED, PACKED = Axes(0, 1, 2), Axes(0, 2, 1), Axes(None, 1, 0)
+
+
+def _axes(op: str) -> Axes:
+    return SDPA if op.startswith("_scaled_dot") else PACKED if "varlen" in op else FIXED
+
+
+def _names(op: str) -> tuple[str, str, str]:
+    return ("query", "key", "value") if _axes(op) is SDPA else ("q", "k", "v")
+
+
+def work(
+    op: str, named: Mapping[str, Any], plain: Work, run_with: Callable[[dict[str, Tensor]], Any]
+) -> Work:
+    axes = _axes(op)
+    if any(named[name].dim() != 3 + (axes.batch is not None) for name in _names(op)):
+        return plain  # torch will refuse it
+    if op.endswith("backward"):
+        return _backward(op, named, plain)
+    return _forward(op, named, plain, run_with)
+
+
+def flops(op: str, named: Mapping[str, Any]) -> int:
+    """As if no window cut the keys short, and every packed sequence had the mean length."""
+    q, k, v = (named[name] for name in _names(op))
+    keys = k.shape[_axes(op).token]
+    if "cu_seqlens_k" in named:
+        keys //= max(1, len(named["cu_seqlens_k"]) - 1)
+    forward = 2 * math.prod(q.shape[:-1]) * keys * (q.shape[-1] + v.shape[-1])
+    forward //= 2 if named.get("is_causal") or named.get("causal") else 1
+    return int(forward * 5 // 2 if op.endswith("backward") else forward)
+
+
+def _forward(
+    op: str, named: Mapping[str, Any], plain: Work, run_with: Callable[[dict[str, Tensor]], Any]
+) -> Work:
+    """A placement rotates the batch and the heads. Each (batch, head) is a problem of its own."""
+    axes, names = _axes(op), _names(op)
+    q, k, _ = (named[name] for name in names)
+    batch = 1 if axes.batch is None else q.shape[axes.batch]
+    heads = k.shape[axes.head]
+    group = q.shape[axes.head] // max(heads, 1)
+    masks = {
+        name: named[name] for name in ("attn_mask", "attn_bias") if named.get(name) is not None
+    }
+
+    def outputs(result: Any) -> list[Tensor]:
+        out, sums = result[:2]
+        tokens = _tokens(named, "q", q.shape[axes.token])
+        defined = [out.narrow(axes.token, 0, tokens)]
+        if named.get("compute_log_sumexp", True) and sums is not None and sums.numel():
+            defined.append(sums.narrow(1 if axes is PACKED else 2, 0, tokens))  # it may be padded
+        return defined
+
+    def run(placement: int) -> Any:
+        if not placement:
+            return plain.run(0)
+        by_head, by_batch = divmod(placement, batch)
+        changed = {
+            name: _rotated(named[name], {axes.batch: by_batch, axes.head: by_head * step})
+            for name, step in zip(names, (group, 1, 1), strict=True)
+        }
+        for name, mask in masks.items():
+            changed[name] = _rotated(mask, {-4: by_batch, -3: by_head * group})
+        return run_with(changed)
+
+    def unplace(outputs: list[Tensor], placement: int) -> list[Tensor]:
+        by_head, by_batch = divmod(placement, batch)
+        head_axes = axes.head, 0 if axes is PACKED else 1
+        return [
+            _rotated(x, {axes.batch: -by_batch, head: -by_head * group})
+            for x, head in zip(outputs, head_axes, strict=False)
+        ]
+
+    # Dropout draws by position, and these others are laid out by batch or head in their own ways.
+    pinned = named.get("dropout_p") or any(
+        named.get(name) is not None for name in ("alibi_slopes", "block_table")
+    )
+    placements = 1 if pinned or not q.numel() or not k.numel() else batch * heads
+    return dataclasses.replace(
+        plain, run=run, outputs=outputs, unplace=unplace, placements=placements
+    )
+
+
+def _tokens(named: Mapping[str, Any], side: str, rows: int) -> int:
+    """Rows after the last packed sequence are not written."""
+    ends = named.get(f"cu_seqlens_{side}")
+    return rows if ends is None else min(rows, int(ends[-1]))
+
+
+def _rotated(x: Tensor, shifts: Mapping[int | None, int]) -> Tensor:
+    """With the same strides, on which a back end's choice of kernel depends."""
+    moving = {
+        axis: shift
+        for axis, shift in shifts.items()
+        if axis is not None and shift and axis >= -x.dim() and x.shape[axis] > 1 and x.stride(axis)
+    }
+    if not moving:
+        return x
+    moved = x.new_empty_strided(x.shape, x.stride())
+    stored = tuple(slice(None) if stride else slice(1) for stride in x.stride())
+    moved[stored].copy_(x[stored].roll(list(moving.values()), list(moving)))
+    return moved
+
+
+def _backward(op: str, named: Mapping[str, Any], plain: Work) -> Work:
+    axes = _axes(op)
+    q, k, v = (named[name] for name in _names(op))
+    grad = next(named[name] for name in ("grad_out", "grad_out_", "dout") if name in named)
+    if grad is None or not (q.numel() and k.numel()):
+        return plain
+    queries = _tokens(named, "q", q.shape[axes.token])
+    keys = _tokens(named, "k", k.shape[axes.token])
+
+    def used(x: Tensor, tokens: int) -> Tensor:
+        return x.narrow(axes.token, 0, tokens)
+
+    def outputs(result: Any) -> list[Tensor]:
+        gradients = result[:3] if axes is SDPA else [named[name] for name in ("dq", "dk", "dv")]
+        return [
+            q.new_empty(0) if x is None else used(x, tokens)
+            for x, tokens in zip(gradients, (queries, keys, keys), strict=True)
+        ]
+
+    def slack() -> list[Tensor]:
+        return gradient_slack(
+            used(grad, queries),
+            used(q, queries),
+            used(k, keys),
+            used(v, keys),
+            axes,
+            scale=named.get("scale", named.get("softmax_scale")),
+            dropout=named["dropout_p"],
+            longest=named.get("max_seqlen_k"),
+            heads_in_order="flash" in op,
+        )
+
+    return dataclasses.replace(plain, outputs=outputs, slack=slack if queries and keys else None)
+
+
+def gradient_slack(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    axes: Axes,
+    *,
+    scale: float | None,
+    dropout: float,
+    longest: int | None = None,
+    heads_in_order: bool = False,
+) -> list[Tensor]:
+    """How far dQ, dK and dV may differ between healthy runs, before they are rounded.
+
+    Two fp32 sums of the same n terms differ by at most 2·(n - 1)·u·Σ|term|. The terms that come in
+    any order are dQ's blocks of keys and, unless ``heads_in_order``, the query heads that share a
+    dK and a dV. docs/other-ops.md bounds Σ|term|.
+    """
+
+    def norms(x: Tensor) -> Tensor:
+        # In float64, where the squares of tiny gradients do not vanish.
+        return torch.linalg.vector_norm(x.double(), dim=-1, keepdim=True)
+
+    def over_queries(x: Tensor) -> Tensor:
+        return x.sum(axes.token).max() * group
+
+    group = q.shape[axes.head] // k.shape[axes.head]
+    blocks = math.ceil((longest or k.shape[axes.token]) / KEYS_PER_BLOCK)
+    scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
+    weight = 1 / max(1 - dropout, UNIT_ROUNDOFF)  # the most that a query's weights add up to
+    scores = 2 * weight * scale * norms(grad) * norms(v).max()  # Σ|dS| along each query's row
+    totals = (
+        scores * k.abs().max(),
+        over_queries(scores * q.abs().amax(-1, keepdim=True)),
+        over_queries(grad.abs().amax(-1, keepdim=True).double()) * weight,
+    )
+    heads = 1 if heads_in_order else group
+    terms = blocks, heads, heads
+    return [2 * (n - 1) * UNIT_ROUNDOFF * total for n, total in zip(terms, totals, strict=True)]

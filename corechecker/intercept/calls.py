@@ -1,0 +1,115 @@
+"""One intercepted call of an op, as a Site."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corechecker.intercept import attention, torch_private
+from corechecker.records.ops import OPS, Kind, short_name
+from corechecker.records.work import Work, default_generator, tensors_in
+
+
+class Overload:
+    """What its schema says about one overload, on one back end."""
+
+    def __init__(self, name: str, overload: Any, key: str) -> None:
+        self.op, self.kind, self.overload, self.key = short_name(name), OPS[name], overload, key
+        arguments = torch_private.arguments(overload)
+        self.names = [argument.name for argument in arguments]
+        self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+        self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.tensors = [i for i, a in enumerate(arguments) if isinstance(a.type, torch.TensorType)]
+        self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    of: Overload
+    kernel: Callable[..., Any]
+    """The one that would have run, but for us. It takes the key set first."""
+
+    keyset: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def op(self) -> str:
+        return self.of.op
+
+    @property
+    def kind(self) -> Kind:
+        if self.of.kind is Kind.UNREPEATABLE and self._adds_in_order():
+            return Kind.REPEATABLE
+        return self.of.kind
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    @property
+    def where(self) -> torch.device | None:
+        places = (x.device for x in self.inputs if x.is_cuda == (self.of.key == "CUDA"))
+        where = next(places, None)
+        moves = self.kwargs.get("device") not in (None, where) or self.kwargs.get("pin_memory")
+        return None if moves else where
+
+    def run(self) -> Any:
+        return self.kernel(self.keyset, *self.args, **self.kwargs)
+
+    def work(self) -> Work:
+        named, where = self._named(), self.where
+        written = tensors_in([named.get(name) for name in self.of.written])
+        generator = None
+        if where is not None and (self.of.is_random or named.get("dropout_p")):
+            generator = named.get("generator") or default_generator(where)
+        plain = Work(run=lambda placement: self.run(), written=written, generator=generator)
+        if self.of.kind is Kind.ATTENTION:
+            return attention.work(self.op, named, plain, self._run_with)
+        if (offsets := named.get("offs")) is not None:
+            a, b = self.args[:2]
+            return dataclasses.replace(plain, outputs=lambda out: _groups(out, a, b, offsets))
+        # Some in-place ops return nothing.
+        return dataclasses.replace(plain, outputs=lambda result: tensors_in(result) or written)
+
+    def flops(self, result: Any) -> int:
+        if self.of.kind is Kind.ATTENTION:
+            return attention.flops(self.op, self._named())
+        inputs, outputs = self.inputs, tensors_in(result)
+        if self.of.kind in (Kind.REPEATABLE, Kind.UNREPEATABLE) or not inputs or not outputs:
+            return 0
+        if self.op == "convolution":
+            return 2 * outputs[0].numel() * math.prod(inputs[1].shape[1:])
+        if self.op == "convolution_backward":
+            return 4 * inputs[0].numel() * math.prod(inputs[2].shape[1:])
+        a = inputs[1 if "add" in self.op and len(inputs) > 2 else 0]
+        depth = a.shape[-1] if a.dim() else 1
+        if outputs[0].dim() == 3 and a.dim() == 2:  # the groups share the depth
+            depth //= max(1, len(outputs[0]))
+        return 2 * outputs[0].numel() * depth
+
+    def _named(self) -> dict[str, Any]:
+        return self.of.defaults | dict(zip(self.of.names, self.args, strict=False)) | self.kwargs
+
+    def _run_with(self, changed: dict[str, Tensor]) -> Any:
+        args = [changed.get(name, x) for name, x in zip(self.of.names, self.args, strict=False)]
+        kwargs = {name: changed.get(name, x) for name, x in self.kwargs.items()}
+        return self.kernel(self.keyset, *args, **kwargs)
+
+    def _adds_in_order(self) -> bool:
+        """Integers add up alike in any order."""
+        if self.op == "_index_put_impl_":
+            return False  # of two values for one place, either may win
+        return not (self.args[0].is_floating_point() or self.kwargs.get("dtype") is not None)
+
+
+def _groups(out: Tensor, a: Tensor, b: Tensor, offsets: Tensor) -> list[Tensor]:
+    """A grouped product leaves unwritten what belongs to no group, or to an empty one."""
+    ends = offsets.tolist()
+    if a.dim() == b.dim():
+        return [out[g] for g, end in enumerate(ends) if end > (ends[g - 1] if g else 0)]
+    end = ends[-1] if ends else 0
+    return [out[:end] if a.dim() < b.dim() else out[:, :end]]
