@@ -9,14 +9,18 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=$(JOBS) --maxprocesses=8 --dist=worksteal
 INTERPRET := TRITON_INTERPRET=1 CORECHECKER_INTERPRET=1
 OLDEST_TRITON := $(VENV)/triton-3.6
+# The Python layers alone: their extensions need CUDA.
+TE := $(VENV)/te-2.12.0 $(VENV)/te-2.21.0
+FLASH := $(VENV)/flash-2.7.3 $(VENV)/flash-2.8.3
 
 .PHONY: demo test test-slow lint gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/corechecker demo $(ARGS)
 
-test: $(VENV)/.dev $(OLDEST_TRITON)/.installed
+test: $(VENV)/.dev $(addsuffix /.installed,$(OLDEST_TRITON) $(TE) $(FLASH))
 	$(PYTEST)
+	for flash in $(abspath $(FLASH)); do PYTHONPATH=$$flash $(BIN)/python -m pytest --quiet tests/flash || exit; done
 	$(BIN)/python kernels/compile_report.py
 	$(INTERPRET) $(PYTEST) tests/contract
 	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract
@@ -47,4 +51,13 @@ $(VENV)/.dev: $(VENV)/.core
 
 $(OLDEST_TRITON)/.installed: | $(VENV)/.core
 	$(PIP) --no-deps --upgrade --target $(OLDEST_TRITON) triton==3.6.0
+	touch $@
+
+$(VENV)/te-%/.installed: | $(VENV)/.core
+	$(PIP) --no-deps --upgrade --target $(@D) transformer-engine==$*
+	touch $@
+
+$(VENV)/flash-%/.installed: | $(VENV)/.dev
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(PIP) --no-deps --no-build-isolation --upgrade --target $(@D) flash-attn==$*
 	touch $@

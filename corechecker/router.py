@@ -15,6 +15,7 @@ import torch
 from corechecker.checks import selftest
 from corechecker.devices import Device, open_device
 from corechecker.devices.op_injection import FaultySite, Strikes, aimed_at, ops_aimed_at
+from corechecker.integrations import transformer_engine
 from corechecker.intercept.calls import Call
 from corechecker.intercept.checkpoints import CheckpointPatches, Watcher
 from corechecker.intercept.layers import current_phase
@@ -222,6 +223,10 @@ class _Router:
                 self._checkpoints.install()
             else:
                 self._checkpoints.remove()
+            if step is None and not self._injections:
+                transformer_engine.remove()
+            else:
+                transformer_engine.install(self)
 
     def _handle(self, call: Call) -> Any:
         step, on_gpu = self._step, call.of.key == "CUDA"

@@ -103,7 +103,7 @@ def fine_tune(options: argparse.Namespace) -> int:
     report = callback.checker.report()
     print(
         f"{report.gemms_checked} GEMMs checked in {report.steps_checked} of {report.steps} steps"
-        f"{', on a simulated GPU' if report.simulated else ''}. Findings: {len(report.findings)}. "
+        f"{', on a simulated GPU' if report.simulated else ''}. Findings: {report.findings_total}. "
         f"Faulty SMs: {report.faulty_sms or 'none'}. Unchecked: {report.unchecked or 'nothing'}."
     )
     return 1 if report.findings else 0

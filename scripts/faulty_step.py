@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import sys
-from collections import Counter
 
 import torch
 
@@ -48,7 +47,7 @@ def main() -> int:
         "healthy": json.loads(healthy_report.to_json()),
         "planted_sm": fault.sm,
         "faulty_sms": report.faulty_sms,
-        "outcomes": Counter(finding.outcome for finding in report.findings),
+        "outcomes": report.totals.get(device.id, {}),
         "gradients_equal": equal,
     }
     print(json.dumps(summary, indent=1))

@@ -62,11 +62,14 @@ def profiled(function, model):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function(model)
 
+    def is_gemm(event):
+        return event.name.removeprefix("aten::") in READERS
+
     def outermost(event):
         parent = event.cpu_parent
-        return parent is None or (parent.name not in READERS and outermost(parent))
+        return parent is None or (not is_gemm(parent) and outermost(parent))
 
-    return result, sum(e.name in READERS and outermost(e) for e in profile.events())
+    return result, sum(is_gemm(e) and outermost(e) for e in profile.events())
 
 
 def assert_same_gradients(model, reference, tolerance):

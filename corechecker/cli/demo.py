@@ -5,6 +5,7 @@ import copy
 import functools
 import hashlib
 import json
+import logging
 import math
 import os
 import warnings
@@ -49,6 +50,7 @@ def demo(
 
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+    logging.getLogger("corechecker").setLevel(logging.ERROR)  # the demo gives its own account
     gpu = open_device(where)
     if device == "interpreter" and model == MODEL:
         subject, shape = demo_model.random_model(hidden=64, layers=1), (1, 32)
@@ -144,7 +146,7 @@ def _show(runs: dict[str, Run], gpu: Device, convicted: list[int]) -> None:
     out.print(table)
     out.print(f"SMs of {gpu.id}, the convicted in brackets:")
     out.print(terminal.sm_map(gpu.sms, convicted))
-    tiles = sum(finding.outcome == "repaired" for finding in repaired.report.findings)
+    tiles = sum(counts.get("repaired", 0) for counts in repaired.report.totals.values())
     names = ", ".join(f"SM {sm}" for sm in convicted) or "no SM"
     out.print(
         f"Convicted: {names}. {tiles} tiles repaired in {repaired.report.gemms_checked} GEMMs."

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,16 @@ def _axes(op: str) -> Axes:
 
 def _names(op: str) -> tuple[str, str, str]:
     return ("query", "key", "value") if _axes(op) is SDPA else ("q", "k", "v")
+
+
+def fits(op: str, arguments: Collection[str]) -> bool:
+    """Whether this release of the op has the arguments that its twin goes by."""
+    needed = {*_names(op), "dropout_p"}
+    if _axes(op) is not SDPA and op.endswith("backward"):
+        needed |= {"dout", "dq", "dk", "dv"}
+    if _axes(op) is PACKED:
+        needed |= {"cu_seqlens_q", "cu_seqlens_k"}
+    return needed.issubset(arguments)
 
 
 def work(

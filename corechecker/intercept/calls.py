@@ -24,6 +24,8 @@ class Overload:
         self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
         self.tensors = [i for i, a in enumerate(arguments) if isinstance(a.type, torch.TensorType)]
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        if self.kind is Kind.ATTENTION and not attention.fits(self.op, self.names):
+            self.kind = Kind.OPAQUE
 
 
 @dataclasses.dataclass(slots=True)
