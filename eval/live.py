@@ -4,7 +4,7 @@ import contextlib
 import math
 import random
 import warnings
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,9 +16,6 @@ from eval.plan import Plan
 from eval.rivals import loss_watch
 from eval.subject import Subject
 from eval.trial import OURS, RUNS, Losses, Trial
-
-LEARNING_RATE = 1e-4
-_MIXER = 0x2545F4914F6CDD1D
 
 
 class _Run(NamedTuple):
@@ -41,12 +38,12 @@ class Trainer:
         steps = min(active.stop, self._plan.most_steps) if faults else self._plan.healthy_steps
         gradients = []
         with (
-            corechecker.protect(self._subject.model, on_fault="continue") as checker,
+            self._subject.protect() as checker,
             contextlib.closing(_faulty_steps(faults, active, steps)) as indices,
         ):
             for index in indices:
                 self._checked_step(trial, checker, index, active)
-                gradients += [self._gradients()] if faults else []
+                gradients += [self._subject.gradients()] if faults else []
                 if trial.steps_to_conviction is not None:
                     break
         if faults:
@@ -70,8 +67,8 @@ class Trainer:
         self, trial: Trial, chance: random.Random, steps: int
     ) -> tuple[tuple[Fault, ...], range]:
         model = CATALOGUE[trial.fault]
-        faults = model.draw(self._sms, chance)
-        trial.planted = sorted(fault.sm for fault in faults)
+        faults = self._subject.place(model.draw(self._sms, chance), chance)
+        trial.planted = sorted(self._subject.sm_id(fault.rank, fault.sm) for fault in faults)
         return faults, model.steps or range(steps)
 
     def _checked_step(
@@ -94,9 +91,12 @@ class Trainer:
         trial.tile_rows += self._tile_rows
         trial.detected[OURS] = bool(report.findings)
         trial.repaired = sum(finding.outcome == "repaired" for finding in report.findings)
-        trial.convicted = sorted(sm for sms in report.faulty_sms.values() for sm in sms)
+        sm_id, ranks = self._subject.sm_id, {f.device: f.rank for f in report.findings}
+        trial.convicted = sorted(
+            sm_id(ranks[device], sm) for device, sms in report.faulty_sms.items() for sm in sms
+        )
         # Later evidence can withdraw a name, but an SM that was named once has been named.
-        named = {finding.sm for finding in report.findings if finding.sm is not None}
+        named = {sm_id(f.rank, f.sm) for f in report.findings if f.sm is not None}
         trial.named = sorted(named.union(trial.named, trial.convicted))
         if report.findings and trial.steps_to_detection is None:
             trial.steps_to_detection, trial.first_check = elapsed, report.findings[0].check
@@ -107,28 +107,21 @@ class Trainer:
             trial.steps_to_conviction = elapsed
         return loss, usable
 
-    def _gradients(self) -> list[int]:
-        return _digest(p.grad for p in self._subject.model.parameters() if p.grad is not None)
-
     def _reference(self, index: int) -> list[int]:
         if index not in self._healthy_gradients:
             with inject():
                 self._subject.backward(index)
-            self._healthy_gradients[index] = self._gradients()
+            self._healthy_gradients[index] = self._subject.gradients()
         return self._healthy_gradients[index]
 
     def _train(self, faults: Sequence[Fault], active: range, trial: Trial | None) -> _Run:
         """Protected if there is a ``trial`` to score. The weights are put back afterwards."""
-        subject, parameters = self._subject, list(self._subject.model.parameters())
-        optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+        subject = self._subject
         losses, norms = [], []
         with contextlib.ExitStack() as stack:
-            stack.callback(subject.model.zero_grad)
-            for parameter in parameters:
-                stack.callback(parameter.data.copy_, parameter.detach().clone())
+            update = stack.enter_context(subject.fine_tuning())
             if trial is not None:
-                checker = corechecker.protect(subject.model, on_fault="continue")
-                stack.enter_context(checker)
+                checker = stack.enter_context(subject.protect())
             indices = _faulty_steps(faults, active, self._plan.training_steps)
             for index in stack.enter_context(contextlib.closing(indices)):
                 if trial is None:
@@ -137,14 +130,13 @@ class Trainer:
                     loss, usable = self._checked_step(trial, checker, index, active)
                 losses.append(loss)
                 if usable:
-                    norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
-                    optimizer.step()
+                    norms.append(update())
             stack.callback(subject.model.train)
             subject.model.eval()
             with inject(), torch.no_grad():
                 batches = range(self._plan.held_out_batches)
                 held_out = [subject.loss(index, held_out=True).item() for index in batches]
-            return _Run(losses, norms, held_out, _digest(parameters))
+            return _Run(losses, norms, held_out, subject.weights())
 
 
 def _faulty_steps(faults: Sequence[Fault], active: range, steps: int) -> Generator[int, None, None]:
@@ -156,19 +148,6 @@ def _faulty_steps(faults: Sequence[Fault], active: range, steps: int) -> Generat
             if index == active.stop:
                 burst.close()
             yield index
-
-
-def _digest(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """A 64-bit hash of each tensor's bits, computed where the tensor is."""
-    sums = []
-    for tensor in tensors:
-        raw = tensor.detach().reshape(-1).view(torch.uint8)
-        words = torch.nn.functional.pad(raw, (0, -len(raw) % 8)).view(torch.int64)
-        mixed = torch.arange(len(words), device=words.device).mul_(_MIXER).bitwise_xor_(words)
-        for _ in range(2):
-            mixed.bitwise_xor_(mixed >> 32).mul_(_MIXER)
-        sums.append(mixed.sum())
-    return torch.stack(sums).tolist()
 
 
 def _finite(values: Sequence[float]) -> Losses:

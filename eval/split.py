@@ -11,6 +11,7 @@ import torch
 from eval.timing import BLOCK, Mode, Workload
 
 PARTS = {"self_attn": "attention", "mlp": "MLP", "lm_head": "head"}
+PARTS |= {"self_attention": "attention", "output_layer": "head"}  # in Megatron
 REST = "rest"
 
 

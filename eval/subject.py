@@ -1,7 +1,9 @@
 """The model and the text that a campaign runs on."""
 
+import contextlib
 import hashlib
 import random
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,14 @@ from typing import Any
 import torch
 import transformers
 
+import corechecker
+from corechecker.faults import Fault
 from eval.errors import UsageError
 from eval.models import MODELS, random_model
 
 ALWAYS_PRETRAINED = "smollm2-135m"
+LEARNING_RATE = 1e-4
+_MIXER = 0x2545F4914F6CDD1D
 CHARACTERS = 4_000_000
 """More than any plan reads. The rest of a large data set is not tokenized."""
 
@@ -56,6 +62,53 @@ class Subject:
         torch.autograd.backward(loss)
         return loss.detach()
 
+    def protect(self) -> corechecker.Checker:
+        return corechecker.protect(self.model, on_fault="continue")
+
+    def place(self, faults: tuple[Fault, ...], chance: random.Random) -> tuple[Fault, ...]:
+        """A subject that spans several GPUs puts a trial's faults on one of them."""
+        return faults
+
+    def sm_id(self, rank: int | None, sm: int) -> int:
+        """What trials call an SM. A subject that spans several GPUs numbers them through."""
+        return sm
+
+    def gradients(self) -> list[int]:
+        return digest(p.grad for p in self.model.parameters() if p.grad is not None)
+
+    def weights(self) -> list[int]:
+        return digest(self.model.parameters())
+
+    @contextlib.contextmanager
+    def fine_tuning(self) -> Iterator[Callable[[], float]]:
+        """Gives the update, which returns the gradient's norm. The weights are put back after."""
+        parameters = list(self.model.parameters())
+        optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+
+        def update() -> float:
+            norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0).item()
+            optimizer.step()
+            return norm
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.model.zero_grad)
+            for parameter in parameters:
+                stack.callback(parameter.data.copy_, parameter.detach().clone())
+            yield update
+
+
+def digest(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """A 64-bit hash of each tensor's bits, computed where the tensor is."""
+    sums = []
+    for tensor in tensors:
+        raw = tensor.detach().reshape(-1).view(torch.uint8)
+        words = torch.nn.functional.pad(raw, (0, -len(raw) % 8)).view(torch.int64)
+        mixed = torch.arange(len(words), device=words.device).mul_(_MIXER).bitwise_xor_(words)
+        for _ in range(2):
+            mixed.bitwise_xor_(mixed >> 32).mul_(_MIXER)
+        sums.append(mixed.sum())
+    return torch.stack(sums).tolist()
+
 
 def text_digest(documents: list[str]) -> str:
     return hashlib.sha256(_joined(documents).encode()).hexdigest()[:16]
@@ -89,7 +142,7 @@ def load(
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise UsageError(f"{weights} lacks {len(missing)} of its tensors, such as {missing[0]}.")
-    _require_shape(name, model.config, weights)
+    require_shape(name, model.config, weights)
     tokens = torch.tensor(tokenizer(text).input_ids, dtype=torch.int64)
     if len(tokens) < len(text) // 100:
         raise UsageError(f"{weights} has no usable tokenizer. Save it into the same folder.")
@@ -110,7 +163,7 @@ def weights_of(name: str, *, tiny: bool, folder: Path | None, random_weights: bo
     return str(folder) if folder.is_absolute() else f"./{folder}"
 
 
-def _require_shape(name: str, config: Any, weights: str) -> None:
+def require_shape(name: str, config: Any, weights: str) -> None:
     """Results are filed under ``name``, so they must not come from another model."""
     for field in ("model_type", "hidden_size", "num_hidden_layers"):
         if (found := getattr(config, field, None)) != (wanted := MODELS[name]["config"][field]):

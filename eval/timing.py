@@ -30,6 +30,8 @@ CONVICTION_TRIES = 20
 CONVICTION_ROWS = 4096
 """Of a square product that gives every SM a tile."""
 
+Protect = Callable[..., corechecker.Checker]
+
 
 class Meter:
     """The clock and the memory of a GPU."""
@@ -91,23 +93,23 @@ class UnmeasurableError(Exception):
 
 
 @contextlib.contextmanager
-def _protected(model: Any, **options: Any) -> Iterator[Guard]:
-    with corechecker.protect(model, **options) as checker:
+def _protected(protect: Protect, model: Any, **options: Any) -> Iterator[Guard]:
+    with protect(model, **options) as checker:
         yield Guard(checker.step, lambda: checker.report().steps_checked)
 
 
 @contextlib.contextmanager
-def _quarantined(model: Any) -> Iterator[Guard]:
+def _quarantined(protect: Protect, model: Any) -> Iterator[Guard]:
     sms = open_device(model.device).sms
     fault = Fault(sm=sms[len(sms) // 2], bit=28)
     x = torch.randn(CONVICTION_ROWS, 128, device=model.device, dtype=torch.bfloat16)
-    with corechecker.protect(model, on_fault="continue") as checker:
+    with protect(model, on_fault="continue") as checker:
         for _ in range(CONVICTION_TRIES):
             with warnings.catch_warnings(action="ignore"), inject(fault), checker.step():
                 torch.mm(x, x.T)
             if checker.report().faulty_sms:
                 break
-        if list(checker.report().faulty_sms.values()) != [[fault.sm]]:
+        if {tuple(sms) for sms in checker.report().faulty_sms.values()} != {(fault.sm,)}:
             raise UnmeasurableError(f"the fault on SM {fault.sm} did not get it convicted")
         del x
         yield Guard(checker.step)
@@ -128,14 +130,20 @@ def _sdcguard(model: Any) -> Iterator[Guard]:
 
 UNPROTECTED = Mode(lambda model: contextlib.nullcontext(Guard(contextlib.nullcontext)))
 
-MODES = {
-    "every=1": Mode(functools.partial(_protected, every=1)),
-    "quarantined": Mode(_quarantined),
-    "budget=0.01": Mode(functools.partial(_protected, budget=0.01), settling=20, steps=40),
-    "sdcguard": Mode(_sdcguard),
-    "every=10": Mode(functools.partial(_protected, every=10), steps=11),
-}
-"""In the order in which they get their turn."""
+
+def modes_of(protect: Protect) -> dict[str, Mode]:
+    """In the order in which they get their turn."""
+    protected = functools.partial(_protected, protect)
+    return {
+        "every=1": Mode(functools.partial(protected, every=1)),
+        "quarantined": Mode(functools.partial(_quarantined, protect)),
+        "budget=0.01": Mode(functools.partial(protected, budget=0.01), settling=20, steps=40),
+        "sdcguard": Mode(_sdcguard),
+        "every=10": Mode(functools.partial(protected, every=10), steps=11),
+    }
+
+
+MODES = modes_of(corechecker.protect)
 
 
 class _Block(NamedTuple):

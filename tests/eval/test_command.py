@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from eval import __main__ as command
-from eval import outputs, rivals, subject
+from eval import command, outputs, rivals, subject
 from eval.campaign import Campaign
 from eval.errors import UsageError
 from eval.files import claimed
