@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
+from corechecker.checks.replica_check import Comparison, ReplicaCheck
 from corechecker.options import Options
 from corechecker.ranks import NoAnswerError, Peers, is_distributed, this_rank
 from corechecker.records.findings import Finding
@@ -33,7 +32,10 @@ class Signals(NamedTuple):
     """It knows of an earlier finding."""
 
     interval: int
+    has_replicas: int
     replica_sets: int
+    """How many it is ready to compare in this step."""
+
     run: int
     step: int
     minus_step: int
@@ -48,12 +50,14 @@ class Agreed:
     signals: Signals | None
     """None if the ranks did not agree on the step, so that they may now be out of step."""
 
+    comparison: Comparison | None = None
+
 
 class Agreement:
     """Reaches the verdicts of one checker."""
 
-    def __init__(self, options: Options) -> None:
-        self._group = options.process_group
+    def __init__(self, options: Options, replicas: ReplicaCheck) -> None:
+        self._replicas = replicas
         budget = options.budget and float(options.budget)
         self._policy = (
             f"every={options.every}, budget={budget}, on_fault={options.on_fault!r}, "
@@ -67,29 +71,30 @@ class Agreement:
         self,
         step: int,
         news: News,
+        peers: Peers,
         *,
-        gpu: torch.device | None,
         interval: int,
         alerted: bool,
         error: BaseException | None,
     ) -> Agreed:
         """``error`` is what this rank's step raised. It raises nothing of its own."""
-        peers = Peers(self._group, gpu)
+        own, comparison = list(news.findings), None
         problems, failure = [_here(problem) for problem in news.problems], None
         if error is not None:
             failure = _here(f"the step raised {error!r}")[:LONGEST_PROBLEM]
             problems.insert(0, failure)
 
         def statement(*first: str) -> Statement:
-            return Statement.of(news.findings, news.named, news.convicted, [*first, *problems])
+            return Statement.of(own, news.named, news.convicted, [*first, *problems])
 
-        mine, policy = statement(), zlib.crc32(self._policy.encode())
+        policy = zlib.crc32(self._policy.encode())
         signals = Signals(
-            news=int(bool(mine)),
+            news=int(bool(own or problems or news.named or news.convicted)),
             busy=int(news.idle is None),
             alerted=int(alerted),
             interval=interval,
-            replica_sets=0,
+            has_replicas=int(self._replicas.has_replicas),
+            replica_sets=self._replicas.sets,
             run=self._token,
             step=step,
             minus_step=-step,
@@ -101,16 +106,22 @@ class Agreement:
             signals = Signals(*peers.meet(signals, failure=failure, patient=patient))
             self.run = f"{signals.run:016x}"
             discord = self._discord(step, signals)
-            shared = share(mine, peers) if signals.news else mine
+            if signals.replica_sets and not discord:
+                comparison = self._replicas.compare(step, peers, signals.replica_sets)
+                own += comparison.findings
+            eventful = signals.news or (comparison is not None and comparison.mismatch)
+            shared = share(statement(), peers) if eventful else Statement()
         except NoAnswerError as cause:
             lost = f"{cause}. The ranks have no common verdict: restart the job from a checkpoint."
-            return Agreed(statement(lost), news.findings, None)
+            return Agreed(statement(lost), own, None)
+        finally:
+            self._replicas.forget()
         if discord:
             shared = dataclasses.replace(shared, problems=[discord, *shared.problems])
         elif news.idle and not signals.busy:
             idle = f"on all ranks, {news.idle}" if peers.size > 1 else news.idle
             shared = dataclasses.replace(shared, problems=[*shared.problems, idle])
-        return Agreed(shared, news.findings, None if discord else signals)
+        return Agreed(shared, own, None if discord else signals, comparison)
 
     def _discord(self, step: int, signals: Signals) -> str | None:
         if signals.policy != -signals.minus_policy:

@@ -9,14 +9,18 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Unpack
 
+import torch
 from torch import nn
 
 from corechecker.agreement import Agreed, Agreement
+from corechecker.checks.replica_check import ReplicaCheck
 from corechecker.checks.replicas import Supply
+from corechecker.devices import open_device
 from corechecker.errors import CheckError, CorruptionError
 from corechecker.listeners import Listener, Verdict
 from corechecker.messages import explain
 from corechecker.options import Keywords, Options
+from corechecker.ranks import Peers, this_rank
 from corechecker.records.findings import Report
 from corechecker.records.history import History
 from corechecker.records.statements import Statement, naming
@@ -79,9 +83,9 @@ class Checker:
         self._routing = contextlib.ExitStack()
         self._checks = Checks(options, model)
         self._listeners: list[Listener] = []
-        self._supplies: list[Supply] = []
+        self._replicas = ReplicaCheck(options.replicas_every, first_step, self._device_id)
         self._known = Statement()
-        self._agreement = Agreement(options)
+        self._agreement = Agreement(options, self._replicas)
         # Until they have met, ranks cannot know that their schedules are the same.
         self._must_meet = True
         self._schedule = (
@@ -117,7 +121,7 @@ class Checker:
                 "around all of its micro-batches."
             )
         index = self._history.first_step + self._history.steps
-        self._note(steps=self._history.steps + 1)
+        self._history = self._history.begun()
         self._in_step, keep = True, False
         try:
             self._schedule.begin(index)
@@ -144,6 +148,7 @@ class Checker:
             steps=self._history.steps,
             steps_checked=self._history.steps_checked,
             last_clean_step=self._history.last_clean_step,
+            replica_checks=self._history.replica_checks,
             gemms_checked=self._checks.gemms_checked,
             tiles_replayed=self._checks.tiles_replayed,
             unchecked=dict(self._checks.unchecked),
@@ -159,6 +164,7 @@ class Checker:
                 ROUTER.hold(False)
                 Checker._open, self._model = None, None
                 self._checks.close()
+                self._replicas.close()
                 for listener in self._listeners:
                     with _contained(type(listener).__name__):
                         listener.closed(self.report())
@@ -200,23 +206,21 @@ class Checker:
         self, index: int, model: nn.Module, step: CheckedStep | None, error: BaseException | None
     ) -> Verdict:
         """Whatever goes wrong here is told to the other ranks, which must not be left waiting."""
-        news, interval = News(), 1
+        news, interval, alerted = News(), 1, bool(self._known.total)
+        gpu = next((p.device for p in model.parameters() if p.is_cuda), None)
+        peers = Peers(self._options.process_group, gpu)
         try:
             if step is not None:
                 news = self._checks.conclude(step)
-            if error is None:
+            if step is not None and error is None and self._model is not None:
                 interval = self._schedule.end(index)
+                self._replicas.prepare(index, model, step.callers, peers, urgent=alerted)
         except Exception as failure:
             news.problems.append(f"the step could not be concluded: {failure!r}")
         if self._model is None:
             news.problems.append("the checker was closed inside the step. Close it afterwards.")
         agreed = self._agreement.reach(
-            index,
-            news,
-            gpu=next((p.device for p in model.parameters() if p.is_cuda), None),
-            interval=interval,
-            alerted=bool(self._known.total),
-            error=error,
+            index, news, peers, interval=interval, alerted=alerted, error=error
         )
         self._learn(index, agreed)
         checked = not agreed.statement.problems
@@ -231,20 +235,28 @@ class Checker:
         statement, signals = agreed.statement, agreed.signals
         if statement:
             self._known = Statement.merge([self._known, statement])
-        if not statement.problems:
-            self._note(steps_checked=self._history.steps_checked + 1)
-        if not statement.problems and not statement.total:
-            self._note(last_clean_step=index, settled_step=index)
-        if statement.total and self._history.first_finding_step is None:
-            self._note(first_finding_step=index)
+        comparison = agreed.comparison
+        if comparison is not None and (comparison.mismatch or not statement.problems):
+            self._history = self._history.compared(
+                mismatch=comparison.mismatch, counts=comparison.compared
+            )
+        self._history = self._history.ended(
+            index,
+            checked=not statement.problems,
+            found=bool(statement.total),
+            replicated=signals is None or bool(signals.has_replicas),
+        )
         self._must_meet = signals is None
         if self._known.total or (signals is not None and signals.alerted):
             self._schedule = Schedule(1)
         elif signals is not None:
             self._schedule.agree(index, signals.interval)
 
-    def _note(self, **changes: int) -> None:
-        self._history = dataclasses.replace(self._history, **changes)
+    def _device_id(self, where: torch.device) -> str:
+        """What a GPU run keeps on the CPU is put down to its GPU."""
+        opened = self._checks.devices
+        device = opened.get(where) or next(iter(opened.values()), None)
+        return (device or open_device(where, this_rank())).id
 
     def _verdict(self, index: int, statement: Statement, *, checked: bool) -> Verdict:
         return Verdict(
@@ -317,4 +329,4 @@ def history(checker: Checker) -> History:
 
 def add_replicas(checker: Checker, supply: Supply) -> None:
     """Has the replica check compare what ``supply`` gives as a step ends, with no collective."""
-    checker._supplies.append(supply)
+    checker._replicas.supplies.append(supply)

@@ -5,6 +5,7 @@ training has not made already.
 """
 
 import contextlib
+import functools
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ _FIRST_LOOK = 1.0
 _LAST_LOOK = 600.0
 """After this the wait is left to the backend, which may notice a timeout in no other way."""
 
-_MEET = b"meet"
+_MEET, _LEAVE = "meet", "leave"
 
 _meetings: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 """Counted by group and not by checker, so that no key of the store is used twice."""
@@ -56,9 +57,10 @@ class Peers:
         if "cpu:" not in dist.get_backend_config(group):
             self._device = group.bound_device_id or gpu or torch.device("cuda")
 
-    def rank_at(self, place: int) -> int:
-        """A member's number in the whole job."""
-        return this_rank() if self.size == 1 else dist.get_global_rank(self._group, place)
+    @functools.cached_property
+    def ranks(self) -> list[int]:
+        """The members' numbers in the whole job, by place."""
+        return [this_rank()] if self.size == 1 else dist.get_process_group_ranks(self._group)
 
     def meet(self, values: Sequence[int], *, failure: str | None, patient: bool) -> list[int]:
         """The largest of each value over all ranks. It is the first message of every verdict.
@@ -72,10 +74,15 @@ class Peers:
         _meetings[self._group] = number = _meetings.get(self._group, 0) + 1
         with _answered():
             store = dist.PrefixStore(f"corechecker/{number}", self._group.get_group_store())
+            try:
+                tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
+            except RuntimeError as error:  # a GPU in an error state, which the store does not need
+                store.set("failure", failure or f"rank {this_rank()} lost its GPU: {error}")
+                store.compare_set("decision", "", _LEAVE)
+                raise
             if failure is not None:
                 store.set("failure", failure)
                 self._answer(store, GRACE if patient else 0)
-            tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
             work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
             if failure is None:
                 self._watch(work, store)
@@ -123,7 +130,7 @@ class Peers:
         complete = store.add("present", 1) == self.size
         while not complete and time.monotonic() < deadline and not store.check(["decision"]):
             time.sleep(0.05 + self.size / 8192)
-        if store.compare_set("decision", "", _MEET.decode() if complete else "leave") != _MEET:
+        if store.compare_set("decision", "", _MEET if complete else _LEAVE).decode() != _MEET:
             raise NoAnswerError(store.get("failure").decode(errors="replace"))
 
 

@@ -1,0 +1,247 @@
+"""The replica check: ranks compare fingerprints of what they must hold alike.
+
+All of it is said in the verdict's group. A replica group only tells who should agree with whom, so
+no order of collectives across groups can go wrong.
+"""
+
+import hashlib
+import json
+import logging
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from corechecker.checks.replicas import PARAMETERS, Finder, Replicated, Supply, local_parts
+from corechecker.devices.fingerprints import fingerprint
+from corechecker.ranks import Peers, this_rank
+from corechecker.records.findings import Finding
+
+_LOG = logging.getLogger("corechecker")
+
+MOST_TIED = 8
+MOST_REFERENCES = 16
+"""The ranks that send a fingerprint for each tensor, so that findings can name the tensor."""
+
+
+class Row(NamedTuple):
+    """What a rank sends about one set of tensors."""
+
+    key: int
+    """Equal on ranks that hold the same names and shapes for the same group. 0 pads."""
+
+    digest: int
+    origin: int
+    """Differs between ranks that are known not to be exact copies."""
+
+
+class Suspect(NamedTuple):
+    place: int
+    key: int
+    reference: int
+    """The place of a rank that holds something else."""
+
+    tied_with: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class _Held:
+    row: Row
+    kind: str
+    devices: dict[str, torch.device]
+    fingerprints: list[int]
+
+
+@dataclass
+class Comparison:
+    compared: bool = False
+    mismatch: bool = False
+    excused: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    """This rank's."""
+
+
+class ReplicaCheck:
+    def __init__(
+        self, every: int, first_step: int, identify: Callable[[torch.device], str]
+    ) -> None:
+        self.supplies: list[Supply] = []
+        self._every, self._identify = every, identify
+        self._started, self._last = False, first_step
+        self._has_said = False
+        self._finder = Finder()
+        self._origins: dict[int, int] = {}
+        self._held: list[_Held] = []
+
+    @property
+    def has_replicas(self) -> bool:
+        return bool(self._origins)
+
+    @property
+    def sets(self) -> int:
+        """How many this rank is ready to compare."""
+        return len(self._held)
+
+    def prepare(
+        self,
+        step: int,
+        model: nn.Module,
+        callers: Iterable[nn.Module],
+        peers: Peers,
+        *,
+        urgent: bool,
+    ) -> None:
+        """Takes fingerprints if they are due. The first step's are only kept, as the origin."""
+        if not self._every or peers.size == 1:
+            return
+        self._finder.notice(callers)
+        due = urgent or step - self._last >= self._every
+        if self._started and not due:
+            return
+        sets = [*self._finder.find(model), *(each for supply in self.supplies for each in supply())]
+        by_group: dict[tuple[int, ...], list[Replicated]] = {}
+        for replicated in sets:
+            ranks = set(dist.get_process_group_ranks(replicated.group)).intersection(peers.ranks)
+            if len(ranks) > 1:
+                by_group.setdefault(tuple(sorted(ranks)), []).append(replicated)
+        held = [one for ranks, own in by_group.items() for one in self._hold(_digest(ranks), own)]
+        self._started = True
+        if due:
+            self._held, self._last = held, step
+
+    def compare(self, step: int, peers: Peers, sets: int) -> Comparison:
+        """All ranks call it together, with the largest of their ``sets``."""
+        held, self._last = {each.row.key: each for each in self._held}, step
+        mine = [value for each in held.values() for value in each.row]
+        width = len(Row._fields)
+        table = peers.gather(mine + [0] * (sets * width - len(mine)))
+        rows = [[Row(*flat[i : i + width]) for i in range(0, len(flat), width)] for flat in table]
+        comparison, suspects = judge(rows)
+        if comparison.excused and not self._has_said and peers.place == 0:
+            self._has_said = True
+            _LOG.warning(
+                "corechecker cannot compare some replicas: they differed in the first step "
+                "already, or are updated without synchronising. If that is not meant, check that "
+                "all ranks load the same weights. replicas_every=0 turns the comparison off."
+            )
+        if not suspects:
+            return comparison
+        references = list(dict.fromkeys(s.reference for s in suspects))[:MOST_REFERENCES]
+        said = json.dumps({key: each.fingerprints for key, each in held.items()}).encode()
+        lengths = peers.gather([len(said)])
+        heard = peers.hear(said, {place: lengths[place][0] for place in references})
+        for suspect in suspects:
+            if suspect.place == peers.place:
+                theirs = _read(heard.get(suspect.reference, b"")).get(str(suspect.key), [])
+                tied = suspect.tied_with and tuple(peers.ranks[p] for p in suspect.tied_with)
+                comparison.findings.append(self._finding(step, held[suspect.key], theirs, tied))
+        return comparison
+
+    def forget(self) -> None:
+        """Called after every verdict: fingerprints hold for one step."""
+        self._held = []
+
+    def close(self) -> None:
+        self._finder.close()
+        self.supplies = []
+
+    def _hold(self, group: int, sets: Sequence[Replicated]) -> Iterator[_Held]:
+        parts = [local_parts(replicated.tensors) for replicated in sets]
+        prints = [_fingerprints(list(tensors.values())) for tensors in parts]
+        first = [own for each, own in zip(sets, prints, strict=True) if each.kind == PARAMETERS]
+        origin = self._origins.setdefault(group, _digest(first))
+        seen: Counter[int] = Counter()
+        for replicated, tensors, own in zip(sets, parts, prints, strict=True):
+            if not tensors:
+                continue
+            layout = [(name, tuple(t.shape), t.dtype) for name, t in tensors.items()]
+            key = _digest((group, replicated.kind, layout))
+            seen[key] += 1  # two models may be built alike
+            row = Row(
+                key=_digest((key, seen[key])) | 1,
+                digest=_digest(own),
+                origin=this_rank() if replicated.may_drift else origin,
+            )
+            yield _Held(row, replicated.kind, {n: t.device for n, t in tensors.items()}, own)
+
+    def _finding(
+        self, step: int, held: _Held, theirs: Sequence[int], tied_with: tuple[int, ...] | None
+    ) -> Finding:
+        pairs = zip(held.devices, held.fingerprints, theirs, strict=False)
+        name = next((name for name, mine, other in pairs if mine != other), None)
+        return Finding(
+            step=step,
+            host=socket.gethostname(),
+            rank=this_rank(),
+            device=self._identify(held.devices[name or next(iter(held.devices))]),
+            sm=None,
+            layer=name,
+            phase="update",
+            op=held.kind,
+            check="replica",
+            outcome="unresolved",
+            tied_with=tied_with,
+        )
+
+
+def judge(rows: Sequence[Sequence[Row]]) -> tuple[Comparison, list[Suspect]]:
+    """From every rank's rows, by its place, to the ranks that differ."""
+    by_key: dict[int, dict[int, Row]] = {}
+    for place, own in enumerate(rows):
+        for row in own:
+            if row.key:
+                by_key.setdefault(row.key, {})[place] = row
+    comparison, suspects = Comparison(), []
+    for key, replicas in by_key.items():
+        sides: dict[int, list[int]] = {}
+        for place, row in replicas.items():
+            sides.setdefault(row.digest, []).append(place)
+        if len(sides) > 1 and len({row.origin for row in replicas.values()}) > 1:
+            comparison.excused = True
+        elif len(replicas) > 1:
+            comparison.compared = True
+            suspects += _suspects(key, sorted(sides.values(), key=len, reverse=True))
+    comparison.mismatch = bool(suspects)
+    return comparison, suspects
+
+
+def _suspects(key: int, sides: Sequence[Sequence[int]]) -> list[Suspect]:
+    """A rank is odd if it stands alone against the only ranks that agree.
+
+    Two that share a wrong value got it from a collective, and a third may have computed that.
+    """
+    if len(sides[0]) > 1 and all(len(side) == 1 for side in sides[1:]):
+        return [Suspect(side[0], key, sides[0][0], None) for side in sides[1:]]
+    sides = [side[:MOST_TIED] for side in sides[:MOST_TIED]]
+    suspects = []
+    for side in sides:
+        others = [place for other in sides if other is not side for place in other]
+        suspects += [Suspect(p, key, others[0], tuple(others[:MOST_TIED])) for p in side]
+    return suspects
+
+
+def _fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Waits once for each device."""
+    values: dict[int, int] = {}
+    for device in dict.fromkeys(tensor.device for tensor in tensors):
+        here = {i: fingerprint(t) for i, t in enumerate(tensors) if t.device == device}
+        values.update(zip(here, torch.stack(list(here.values())).tolist(), strict=True))
+    return [values[index] for index in range(len(tensors))]
+
+
+def _read(said: bytes) -> Mapping[str, list[int]]:
+    """Without it a finding only lacks the tensor's name."""
+    try:
+        return dict(json.loads(said))
+    except ValueError:
+        return {}
+
+
+def _digest(value: object) -> int:
+    raw = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+    return int.from_bytes(raw, "little", signed=True)
