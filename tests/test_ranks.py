@@ -1,57 +1,320 @@
-"""Two real processes reach one verdict."""
+"""Real processes reach one verdict."""
 
+import contextlib
 import datetime
+import os
+import time
 import types
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import corechecker
+from corechecker import CheckError, CorruptionError, agreement, ranks
+from corechecker.devices import simulated
 from corechecker.faults import Fault, inject
+from corechecker.records.statements import MOST_FINDINGS
 from corechecker.router import ROUTER
+from tests.parallel import (
+    LAYOUTS,
+    backward,
+    from_all,
+    local,
+    mlp,
+    on_each_of,
+    same_on_all,
+    traffic,
+    train,
+)
+from tests.processes import on_ranks
+
+GEMMS = ("aten::mm", "aten::addmm", "aten::bmm")
 
 
-def run_rank(rank, store):
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group(None, f"file://{store}", timeout, world_size=2, rank=rank)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+def profiled(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return profile.events()
 
-    def step(checker):
+
+def innermost_gemms(events):
+    """A DTensor's GEMM is an event too, around the local one."""
+
+    def has_gemm(event):
+        return any(child.name in GEMMS or has_gemm(child) for child in event.cpu_children)
+
+    return sum(event.name in GEMMS and not has_gemm(event) for event in events)
+
+
+def small_gemm():
+    torch.eye(2) @ torch.eye(2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@on_each_of(4)
+def test_a_fault_on_each_rank_in_turn(layout):
+    def run(*faults):
+        model = LAYOUTS[layout](mlp())
+        checker = corechecker.protect(model, on_fault="continue", replicas_every=1)
+        with checker, inject(*faults):
+            return train(model, checker, 3, layout=layout), checker.report()
+
+    plain = LAYOUTS[layout](mlp())
+    unprotected = train(plain, None, 3, layout=layout)
+    healthy, report = run()
+    assert healthy == pytest.approx(unprotected, rel=1e-5)
+    assert (report.findings, report.steps_checked) == ([], 3)
+    gemms = innermost_gemms(profiled(lambda: backward(plain, layout=layout)))
+    assert report.gemms_checked == 3 * gemms == 15
+
+    for rank in range(4):
+        losses, report = run(Fault(sm=17 + rank, bit=28, rank=rank))
+        assert losses == healthy
+        assert report.faulty_sms == {f"simulated-{rank}": [17 + rank]}
+        assert {(f.rank, f.sm) for f in report.findings} == {(rank, 17 + rank)}
+        assert {f.layer.removeprefix("module.") for f in report.findings} <= {"0", "2"}
+        assert same_on_all(report.findings)
+
+    model, heard = LAYOUTS[layout](mlp()), []
+    before = [local(parameter).clone() for parameter in model.parameters()]
+    with (
+        corechecker.protect(model, on_finding=heard.append) as checker,
+        inject(Fault(sm=17, bit=28, rank=2)),
+        pytest.raises(CorruptionError, match="rank 2") as caught,
+    ):
+        train(model, checker, 1, layout=layout)
+    assert heard == caught.value.findings != []
+    assert same_on_all((heard, str(caught.value)))
+    assert all(map(torch.equal, before, map(local, model.parameters())))
+
+
+@on_each_of(2)
+def test_a_healthy_step_costs_one_small_collective_and_an_unchecked_one_none():
+    wrapped = DistributedDataParallel(mlp())
+    with corechecker.protect(wrapped, every=2) as checker, traffic() as sizes:
+
+        def step():
+            with checker.step():
+                small_gemm()
+
+        counts = [sum(e.name.startswith("c10d::") for e in profiled(step)) for _ in range(3)]
+    assert counts == [1, 0, 1]
+    assert sizes == [88, 88]
+
+
+@on_each_of(2)
+def test_a_stage_without_a_gemm_is_no_problem_unless_all_are_idle():
+    with corechecker.protect(nn.Identity()) as checker:
         with checker.step():
-            for _ in range(2):
-                model(torch.randn(1056, 64)).sum().backward()
+            dist.get_rank() or small_gemm()
+        with pytest.raises(CheckError, match="on all ranks, no GEMM"), checker.step():
+            pass
+    assert checker.report().steps_checked == 1
+
+
+@on_each_of(2)
+def test_all_raise_when_one_could_not_check():
+    rank = dist.get_rank()
+    with corechecker.protect(nn.Identity(), on_fault="continue") as checker:
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(simulated.SimulatedDevice, "_witnesses", lambda self, owner: [])
+            with pytest.raises(CheckError, match=r"on rank 1, .* too few SMs"), checker.step():
+                torch.full((4, 4), torch.nan if rank else 1.0) @ torch.ones(4, 4)
+        with pytest.MonkeyPatch.context() as patches:
+            if rank:
+                patches.setattr(simulated.SimulatedDevice, "drain", lambda self: 1 / 0)
+            with pytest.raises(CheckError, match=r"on rank 1, .*ZeroDivision"), checker.step():
+                small_gemm()
+        with checker.step():
+            small_gemm()
+    assert checker.report().steps_checked == 1
+
+
+@on_each_of(3)
+def test_an_exception_on_some_ranks_reaches_the_rest_and_all_can_go_on():
+    rank, model = dist.get_rank(), mlp()
+    ranks._FIRST_LOOK, ranks.GRACE = 0.01, 60
+
+    def step(checker, failing, *faults):
+        with inject(*faults), checker.step():
+            backward(model)
+            if rank in failing:
+                raise MemoryError("no room")
 
     with corechecker.protect(model) as checker:
-        step(checker)
-        with (
-            inject(Fault(sm=17, bit=30, rank=1)),
-            pytest.raises(corechecker.CorruptionError) as caught,
-        ):
-            step(checker)
-        assert {(f.rank, f.sm, f.layer) for f in caught.value.findings} == {(1, 17, "module")}
-        assert checker.report().faulty_sms == {"simulated-1": [17]}
-        with checker.step():
-            rank or torch.eye(2) @ torch.eye(2)
+        for failing in ([1], [0, 2], [0, 1, 2]):
+            expected = MemoryError if rank in failing else CheckError
+            with pytest.raises(expected, match="no room"):
+                step(checker, failing)
+            step(checker, [])
+        with pytest.raises(MemoryError if rank == 1 else CorruptionError):
+            step(checker, [1], Fault(sm=17, bit=28, rank=1))
+    assert checker.report().faulty_sms == {"simulated-1": [17]}
+    assert (checker.report().steps_checked, checker.report().last_clean_step) == (3, 5)
 
-    own_group = [dist.new_group([member]) for member in range(2)][rank]
-    with corechecker.protect(model, process_group=own_group, on_fault="continue") as checker:
-        with inject(Fault(sm=17, bit=30, rank=1)):
-            step(checker)
-        assert bool(checker.report().findings) == (rank == 1)
 
-    # Checking is free on rank 0 and doubles a step on rank 1, whose interval both must use.
+def fail_before_the_gradients_are_reduced():
+    ranks.GRACE = 0.2
+    model = DistributedDataParallel(mlp())
+    try:
+        with corechecker.protect(model) as checker, checker.step():
+            backward(model) if dist.get_rank() == 0 else 1 / 0
+    except Exception as error:
+        return type(error).__name__
+    return None
+
+
+def test_an_exception_is_not_held_up_by_ranks_inside_the_models_collective():
+    # Had the verdict been paired with DDP's all-reduce, gloo would have aborted the process.
+    waiting, failed = on_ranks(2, fail_before_the_gradients_are_reduced)
+    assert (waiting, failed) == ("RuntimeError", "ZeroDivisionError")
+
+
+@on_each_of(2)
+def test_a_rank_that_comes_after_another_has_left_is_told_why():
+    ranks._FIRST_LOOK, ranks.GRACE = 0.01, 0.05
+    rank, store = dist.get_rank(), dist.group.WORLD.get_group_store()
+
+    def step():
+        with corechecker.protect(nn.Identity()) as checker, checker.step():
+            small_gemm()
+            if rank:
+                raise MemoryError("no room")
+            store.wait(["done 1"])
+
+    told = "no room" if rank else r"on rank 1, the step raised MemoryError.*restart"
+    with pytest.raises(MemoryError if rank else CheckError, match=told):
+        step()
+    store.set(f"done {rank}", "")
+    store.wait(["done 0"])
+
+
+def lose_a_rank(how):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2 if how == "freezes" else 60))
+    rank, model, store = dist.get_rank(), mlp(), dist.group.WORLD.get_group_store()
+    dist.barrier()
+    checker = corechecker.protect(model, process_group=group)
+    try:
+        with inject(Fault(sm=17, bit=28, rank=0)), checker.step():
+            backward(model)
+            if rank == 2:
+                if how == "freezes":
+                    store.wait(["done 0", "done 1"])
+                os._exit(1)
+            started = time.monotonic()
+    except (CheckError, CorruptionError) as error:
+        store.set(f"done {rank}", "")
+        in_time = time.monotonic() - started < 50
+        return type(error), "did not answer" in str(error), in_time, checker.report().faulty_sms
+    return "no error"
+
+
+@pytest.mark.parametrize("how", ["dies", "freezes"])
+def test_a_lost_rank_gives_the_others_an_error_and_they_keep_their_findings(how):
+    assert on_ranks(3, lose_a_rank, how) == [
+        (CorruptionError, True, True, {"simulated-0": [17]}),
+        (CheckError, True, True, {}),
+        None,
+    ]
+
+
+@on_each_of(2)
+def test_ranks_that_would_drift_apart_are_stopped_in_their_first_step():
+    rank = dist.get_rank()
+    for options in ({"every": 2}, {"budget": 0.01}, {"on_fault": "continue"}):
+        chosen = corechecker.options.Options.of(options if rank else {})
+        with corechecker.Checker(nn.Identity(), chosen, first_step=3) as checker:
+            for _ in range(3):
+                with pytest.raises(CheckError, match="different options"), checker.step():
+                    small_gemm()
+    with (
+        corechecker.Checker(nn.Identity(), corechecker.options.Options(), first_step=rank) as late,
+        pytest.raises(CheckError, match="different steps, from 0 to 1"),
+        late.step(),
+    ):
+        small_gemm()
+
+
+@on_each_of(4)
+def test_groups_have_verdicts_of_their_own():
+    group, _ = dist.new_subgroups(2)
+    model = DistributedDataParallel(mlp())
+    options = {"process_group": group, "on_fault": "continue", "replicas_every": 1}
+    with corechecker.protect(model, **options) as checker, inject(Fault(sm=17, bit=28, rank=3)):
+        train(model, checker, 2)
+    assert from_all({f.rank for f in checker.report().findings}) == [set(), set(), {3}, {3}]
+
+
+@on_each_of(2)
+def test_a_budget_follows_the_slowest_rank():
+    # Checking is free on rank 0 and doubles a step on rank 1.
     clock = [0.0]
     corechecker.schedule.time = types.SimpleNamespace(perf_counter=lambda: clock[0])
-    with corechecker.protect(model, budget=0.125) as checker:
+    with corechecker.protect(nn.Identity(), budget=0.125) as checker:
         for _ in range(45):
             with checker.step():
-                torch.eye(2) @ torch.eye(2)
-                clock[0] += 2 if rank == 1 and ROUTER._step else 1
+                small_gemm()
+                clock[0] += 2 if dist.get_rank() == 1 and ROUTER._step else 1
     assert checker.report().steps_checked == len([0, 4, 14, 24, 34, 44])
-    dist.destroy_process_group()
 
 
-def test_all_ranks_raise_together(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+@on_each_of(2)
+def test_a_failing_on_finding_on_one_rank_holds_nobody_up():
+    model = DistributedDataParallel(mlp())
+    on_finding = (lambda finding: 1 / 0) if dist.get_rank() else None
+    checker = corechecker.protect(model, on_fault="continue", on_finding=on_finding)
+    with checker, inject(Fault(sm=17, bit=28)):
+        train(model, checker, 2)
+    assert checker.report().faulty_sms == {"simulated-0": [17], "simulated-1": [17]}
+
+
+@on_each_of(2)
+def test_traffic_and_report_stay_bounded_with_a_fault_on_every_tile():
+    everywhere, sent, stored = [Fault(sm=sm, bit=30) for sm in range(132)], [], []
+    with corechecker.protect(nn.Identity()) as checker, inject(*everywhere):
+        for gemms in (8, 16):
+            with traffic() as sizes, pytest.raises(CorruptionError) as caught, checker.step():
+                [torch.randn(1056, 8) @ torch.randn(8, 8) for _ in range(gemms)]
+            assert len(caught.value.findings) == MOST_FINDINGS
+            sent.append(sum(sizes))
+            stored.append(len(checker.report().to_json()))
+    report = checker.report()
+    assert max(sent) < 2 * 20_000
+    assert max(stored) < 400_000
+    assert report.findings_total == sum(sum(n.values()) for n in report.totals.values())
+    assert report.findings_total >= 2 * 24 * 132
+    assert {finding.rank for finding in report.findings} == {0, 1}
+    assert same_on_all((report.findings, report.totals))
+
+
+@on_each_of(4)
+def test_past_the_most_speakers_the_gravest_are_still_heard():
+    agreement.MOST_SPEAKERS = 2
+    rank, model = dist.get_rank(), mlp()
+    faults = [Fault(sm=sm, bit=30) for sm in (range(132) if rank == 3 else [17])]
+    with (
+        corechecker.protect(model, on_fault="continue") as checker,
+        inject(*faults),
+        pytest.raises(CorruptionError, match="NOT repaired"),
+        checker.step(),
+    ):
+        torch.randn(1056, 8) @ torch.randn(8, 8)
+    report = checker.report()
+    assert {finding.rank for finding in report.findings} == {0, 3}
+    assert report.findings_total >= len(report.findings) + 2
+    assert same_on_all(report.findings)
+
+
+@on_each_of(2)
+def test_findings_damaged_on_their_way_are_not_believed():
+    hear = ranks.Peers.hear
+    ranks.Peers.hear = lambda *args: {p: said[:-1] + b"?" for p, said in hear(*args).items()}
+    expected = CorruptionError if dist.get_rank() else CheckError
+    with contextlib.ExitStack() as stack:
+        checker = stack.enter_context(corechecker.protect(nn.Identity()))
+        stack.enter_context(inject(Fault(sm=17, bit=28, rank=1)))
+        with pytest.raises(expected, match="damaged"), checker.step():
+            backward(mlp())
