@@ -10,6 +10,7 @@ import corechecker
 from corechecker import CheckError, CorruptionError
 from corechecker.faults import Fault, inject
 from corechecker.hf_patches import CoreCheckerCallback
+from corechecker.options import Options
 from tests.models import same_weights, tiny, tokens
 from tests.test_checker import registrations
 
@@ -61,7 +62,7 @@ def test_a_healthy_run_is_checked_and_closed(trainer_with):
     report = callback.checker.report()
     assert (report.steps, report.steps_checked, report.findings) == (4, 2, [])
     torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict())
-    assert "training_step" not in vars(trainer)
+    assert not {"training_step", "log"} & vars(trainer).keys()
     corechecker.protect(trainer.model)
 
 
@@ -132,6 +133,37 @@ def test_a_resumed_run_keeps_the_callback_and_the_step_numbers(trainer_with):
     with inject(FAULT), pytest.raises(CorruptionError):
         trainer.train(resume_from_checkpoint=True)
     assert {finding.step for finding in callback.checker.report().findings} == {2}
+
+
+def test_counters_reach_the_history_and_the_callbacks_that_run_earlier(trainer_with):
+    class Board(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            shown.append(logs | {"step": state.global_step})
+
+    shown, callback = [], CoreCheckerCallback(on_fault="continue")
+    with contextlib.ExitStack() as faults:
+        strike = After(2, lambda: faults.enter_context(inject(FAULT)))
+        trainer = trainer_with(Board(), strike, callback, max_steps=3, logging_steps=1)
+        trainer.train()
+    assert shown == trainer.state.log_history
+    assert [logs["corechecker/steps_checked"] for logs in shown] == [1, 2, 3, 3]
+    assert [logs["corechecker/faulty_sms"] for logs in shown] == [0, 0, 1, 1]
+    assert shown[-1]["corechecker/findings"] == len(callback.checker.report().findings)
+
+
+@pytest.mark.slow
+def test_counters_reach_tensorboard(trainer_with, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    trainer_with(CoreCheckerCallback(), report_to="tensorboard", logging_steps=2).train()
+    (file,) = tmp_path.rglob("events.out.*")
+    scalars = events.EventAccumulator(str(file)).Reload().Scalars
+    assert [s.value for s in scalars("train/corechecker/steps_checked")] == [2, 4, 4]
+
+
+def test_it_takes_every_option_of_protect():
+    CoreCheckerCallback(**vars(Options()))
+    with pytest.raises(TypeError, match="Did you mean twins"):
+        CoreCheckerCallback(twin=0)
 
 
 def test_a_bad_option_is_refused_before_training():

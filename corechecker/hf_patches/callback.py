@@ -15,13 +15,15 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from corechecker.checker import Checker
 from corechecker.errors import CheckError
 from corechecker.options import Keywords, Options
+from corechecker.records.counters import counters
 
 
 class CoreCheckerCallback(TrainerCallback):
     """Checks a Trainer's steps. It takes the options of ``corechecker.protect``.
 
     A finding raises out of ``trainer.train()`` before that step's update, and the checker is closed
-    as it does. ``checker`` is None until training begins, and its report outlasts the run.
+    as it does. ``checker`` is None until training begins, and its report outlasts the run. The
+    Trainer's training logs gain counters whose names begin with ``corechecker/``.
     """
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
@@ -45,7 +47,9 @@ class CoreCheckerCallback(TrainerCallback):
             )
         )
         if trainer is not None:
-            self._guard(trainer)
+            # No callback hears of an exception, so a step that raises closes the checker itself.
+            self._replace(trainer, "training_step", self._closing_on_error(trainer.training_step))
+            self._replace(trainer, "log", _counting(trainer.log, self.checker))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -77,14 +81,14 @@ class CoreCheckerCallback(TrainerCallback):
             )
         step.close()
 
-    def _guard(self, trainer: Trainer) -> None:
-        """No callback hears of an exception, so a step that raises closes the checker itself."""
+    def _replace(self, trainer: Trainer, name: str, method: Callable[..., Any]) -> None:
+        """On this one Trainer, until the run ends."""
         attributes = vars(trainer)
-        if "training_step" in attributes:
-            self._run.callback(attributes.update, training_step=attributes["training_step"])
+        if name in attributes:
+            self._run.callback(attributes.update, {name: attributes[name]})
         else:
-            self._run.callback(attributes.pop, "training_step", None)
-        attributes["training_step"] = self._closing_on_error(trainer.training_step)
+            self._run.callback(attributes.pop, name, None)
+        attributes[name] = method
 
     def _closing_on_error(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -97,6 +101,18 @@ class CoreCheckerCallback(TrainerCallback):
                     raise
 
         return guarded
+
+
+def _counting(log: Callable[..., None], checker: Checker) -> Callable[..., None]:
+    """``on_log`` is too late: ``log_history``, TensorBoard and W&B have had their turn by then."""
+
+    @functools.wraps(log)
+    def counting(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs or "train_loss" in logs:  # and not an evaluation's metrics
+            logs.update(counters(checker.report()))
+        log(logs, *args, **kwargs)
+
+    return counting
 
 
 def _trainer_in(frame: FrameType | None) -> Trainer | None:
