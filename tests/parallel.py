@@ -70,7 +70,7 @@ def both(model):
 LAYOUTS = {
     "ddp": DistributedDataParallel,
     "fsdp2": lambda model: sharded(model, mesh(4)),
-    "hsdp": lambda model: sharded(model, mesh(2, 2)),
+    "hsdp": lambda model: sharded(model, mesh(2, 2, names=("across", "within"))),
     "tp": lambda model: split(model, mesh(4)),
     "fsdp2+tp": both,
 }

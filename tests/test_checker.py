@@ -13,9 +13,12 @@ from torch import nn
 
 import corechecker
 from corechecker import CheckError, CorruptionError
+from corechecker.checker import history, listen, listen_to_all
 from corechecker.checks import selftest
 from corechecker.devices import arithmetic, open_device, simulated
 from corechecker.faults import Fault, inject
+from corechecker.options import Keywords, Options
+from corechecker.records.history import History
 from corechecker.router import Devices
 from tests.models import backward, same_weights, tiny, train
 
@@ -304,6 +307,10 @@ def test_an_overflowing_ledger_stops_even_continue(model, monkeypatch):
         {"run_dir": ""},
         {"run_dir": __file__},
         {"process_group": "all"},
+        {"on_finding": "page me"},
+        {"evidence": "no"},
+        {"replicas_every": -1},
+        {"replicas_every": True},
     ],
 )
 def test_a_bad_option_is_named_and_opens_nothing(options):
@@ -319,6 +326,101 @@ def test_a_bad_option_is_named_and_opens_nothing(options):
 def test_a_bad_fault_is_named(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         Fault(**{"sm": 0, **options})
+
+
+def test_the_options_have_one_list_of_names_and_are_documented():
+    assert Keywords.__annotations__ == Options.__annotations__ | {
+        "process_group": Keywords.__annotations__["process_group"]
+    }
+    for name, default in vars(Options()).items():
+        assert f"{name} ({default!r}):".replace("'", '"') in corechecker.protect.__doc__
+    with pytest.raises(TypeError, match=r"no option 'evry'\. Did you mean every"):
+        corechecker.protect(nn.Identity(), evry=2)
+
+
+def test_on_finding_hears_each_finding_before_the_error_and_cannot_lose_it(model, caplog):
+    heard = []
+
+    def page(finding):
+        heard.append((finding, checker.report().findings_total))
+        raise ConnectionError
+
+    checker = corechecker.protect(model, on_finding=page)
+    with inject(FAULT), pytest.raises(CorruptionError) as caught:
+        train(model, checker)
+    findings = caught.value.findings
+    assert heard == [(finding, len(findings)) for finding in findings]
+    assert caplog.text.count("on_finding raised") == 1
+
+
+class Recorder:
+    def __init__(self, fails=False):
+        self.verdicts, self.fails = [], fails
+
+    def step_ended(self, verdict):
+        self.verdicts.append(verdict)
+        assert not self.fails
+
+    def closed(self, report):
+        assert not self.fails
+
+
+def test_the_history_says_which_steps_are_in_doubt_whatever_a_listener_does(caplog):
+    broken, recorder = Recorder(fails=True), Recorder()
+    listen_to_all(recorder)
+    with corechecker.Checker(nn.Identity(), Options(every=3), first_step=2) as checker:
+        listen(checker, broken)
+        for _ in range(4):
+            with checker.step():
+                one_gemm()
+        with inject(FAULT), pytest.raises(CorruptionError, match="steps 4 to 6"), checker.step():
+            one_gemm()
+    assert [(v.step, v.checked, v.last_clean_step) for v in recorder.verdicts] == [
+        (2, True, 2),
+        (3, True, 3),
+        (4, False, 3),
+        (5, False, 3),
+        (6, True, 3),
+    ]
+    assert history(checker) == History(
+        first_step=2,
+        steps=5,
+        steps_checked=3,
+        last_clean_step=3,
+        settled_step=3,
+        first_finding_step=6,
+    )
+    assert "Recorder failed" in caplog.text
+
+
+def test_one_process_over_two_devices(monkeypatch):
+    """Two simulated GPUs stand in: the one with the narrow layers is sound."""
+    gpus = {torch.device("cuda", n): simulated.SimulatedDevice(n) for n in range(2)}
+    sound, faulty = gpus.values()
+    checked_gemm = sound.checked_gemm
+    monkeypatch.setattr(sound, "checked_gemm", lambda gemm, call, _: checked_gemm(gemm, call))
+
+    def ready_for(devices, gemm, faults):
+        devices.update(gpus)
+        return faulty if 48 in gemm.shape else sound
+
+    monkeypatch.setattr(Devices, "ready_for", ready_for)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 48))
+    checker = corechecker.protect(model, on_fault="continue")
+    with checker, inject(FAULT), checker.step():
+        model(torch.randn(1056, 16)).sum().backward()
+    report = checker.report()
+    assert {(f.device, f.sm, f.layer) for f in report.findings} == {("simulated-1", 17, "1")}
+    assert (report.faulty_sms, report.gemms_checked) == ({"simulated-1": [17]}, 5)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_one_process_over_two_gpus():
+    model = nn.ModuleList(nn.Linear(4096, 4096, device=f"cuda:{n}") for n in range(2))
+    checker = corechecker.protect(model, on_fault="continue")
+    with checker, inject(FAULT), checker.step():
+        model[1](model[0](torch.randn(4096, 4096, device="cuda:0")).to("cuda:1")).sum().backward()
+    assert len({(f.device, f.layer) for f in checker.report().findings if f.layer}) == 2
 
 
 def test_other_misuse_says_what_to_do():

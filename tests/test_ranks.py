@@ -3,8 +3,12 @@
 import contextlib
 import datetime
 import os
+import socket
+import subprocess
+import sys
 import time
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,9 +17,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import corechecker
-from corechecker import CheckError, CorruptionError, agreement, ranks
+from corechecker import CheckError, CorruptionError, Report, agreement, ranks
 from corechecker.devices import simulated
 from corechecker.faults import Fault, inject
+from corechecker.records import statements
 from corechecker.records.statements import MOST_FINDINGS
 from corechecker.router import ROUTER
 from tests.parallel import (
@@ -53,7 +58,13 @@ def small_gemm():
     torch.eye(2) @ torch.eye(2)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *("ddp", "fsdp2", "tp"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("hsdp", "fsdp2+tp")),
+    ],
+)
 @on_each_of(4)
 def test_a_fault_on_each_rank_in_turn(layout):
     def run(*faults):
@@ -271,21 +282,24 @@ def test_a_failing_on_finding_on_one_rank_holds_nobody_up():
     assert checker.report().faulty_sms == {"simulated-0": [17], "simulated-1": [17]}
 
 
+@pytest.mark.parametrize("most", [50, pytest.param(MOST_FINDINGS, marks=pytest.mark.slow)])
 @on_each_of(2)
-def test_traffic_and_report_stay_bounded_with_a_fault_on_every_tile():
+def test_traffic_and_report_stay_bounded_with_a_fault_on_every_tile(most):
+    statements.MOST_FINDINGS = most
     everywhere, sent, stored = [Fault(sm=sm, bit=30) for sm in range(132)], [], []
     with corechecker.protect(nn.Identity()) as checker, inject(*everywhere):
-        for gemms in (8, 16):
+        for tiles in (2 * most, 4 * most):
             with traffic() as sizes, pytest.raises(CorruptionError) as caught, checker.step():
-                [torch.randn(1056, 8) @ torch.randn(8, 8) for _ in range(gemms)]
-            assert len(caught.value.findings) == MOST_FINDINGS
+                [torch.randn(400, 8) @ torch.randn(8, 8) for _ in range(tiles // 50)]
+            assert len(caught.value.findings) == most
             sent.append(sum(sizes))
             stored.append(len(checker.report().to_json()))
     report = checker.report()
-    assert max(sent) < 2 * 20_000
-    assert max(stored) < 400_000
+    print("Bytes sent:", sent, "Bytes of the report:", stored)
+    assert max(sent) < 2 * (500 + 20 * most)
+    assert max(stored) < 1000 + 400 * most
     assert report.findings_total == sum(sum(n.values()) for n in report.totals.values())
-    assert report.findings_total >= 2 * 24 * 132
+    assert report.findings_total >= 2 * 6 * most
     assert {finding.rank for finding in report.findings} == {0, 1}
     assert same_on_all((report.findings, report.totals))
 
@@ -301,7 +315,7 @@ def test_past_the_most_speakers_the_gravest_are_still_heard():
         pytest.raises(CorruptionError, match="NOT repaired"),
         checker.step(),
     ):
-        torch.randn(1056, 8) @ torch.randn(8, 8)
+        torch.randn(160, 8) @ torch.randn(8, 8)
     report = checker.report()
     assert {finding.rank for finding in report.findings} == {0, 3}
     assert report.findings_total >= len(report.findings) + 2
@@ -318,3 +332,20 @@ def test_findings_damaged_on_their_way_are_not_believed():
         stack.enter_context(inject(Fault(sm=17, bit=28, rank=1)))
         with pytest.raises(expected, match="damaged"), checker.step():
             backward(mlp())
+
+
+@pytest.mark.parametrize("loop", ["plain", pytest.param("trainer", marks=pytest.mark.slow)])
+def test_accelerate_launch(loop, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    # --multi_gpu picks the launcher of several processes. The script then asks for the CPU.
+    launch = f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
+    script = ["--module", "tests.launched", loop, tmp_path]
+    environment = os.environ | {"HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", *launch.split(), *script]
+    subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True, timeout=600)
+    first, second = (Report.from_json((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert first.findings == second.findings
+    assert {(f.step, f.rank, f.sm) for f in first.findings} == {(2, 1, 17)}
+    assert (first.steps, first.steps_checked, first.replica_checks) == (3, 3, 2)

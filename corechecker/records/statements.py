@@ -54,7 +54,9 @@ class Statement:
                 totals.setdefault(device, Counter()).update(counts)
             for device, sms in part.convicted.items():
                 convicted.setdefault(device, set()).update(sms)
-        named = {device: sms for part in parts for device, sms in part.named.items()}
+        latest = {device: sms for part in parts for device, sms in part.named.items()}
+        # Two ranks may share a GPU, and each knows only its own convictions.
+        named = {d: sorted({*sms, *convicted.get(d, ())}) for d, sms in latest.items()}
         return cls(
             findings=sample([finding for part in parts for finding in part.findings], named),
             total=sum(part.total for part in parts),
