@@ -145,7 +145,7 @@ def share(mine: Statement, peers: Peers) -> Statement:
     """The statements of all ranks as one, the same on each and of bounded size."""
     if peers.size == 1:
         return mine
-    packed = _pack(mine) if mine else b""
+    packed = pack(mine) if mine else b""
     topics = {outcome for counts in mine.totals.values() for outcome in counts}
     topics.update(["problem"] * bool(mine.problems))
     mask = sum(1 << bit for bit, topic in enumerate(_TOPICS) if topic in topics)
@@ -165,7 +165,7 @@ def speakers(lengths: Sequence[int], masks: Sequence[int]) -> list[int]:
     return sorted(list(dict.fromkeys(firsts + waiting))[:MOST_SPEAKERS])
 
 
-def _pack(statement: Statement) -> bytes:
+def pack(statement: Statement) -> bytes:
     fields = vars(statement) | {"findings": [finding.to_dict() for finding in statement.findings]}
     return zlib.compress(json.dumps(fields).encode())
 

@@ -1,11 +1,12 @@
-"""How the ranks of a torch.distributed job talk. Every message is an all-reduce.
+"""How the ranks of a torch.distributed job talk.
 
-That is the one collective that all backends have, and under NCCL it needs no connection that
-training has not made already.
+Every message is an all-reduce. All backends have it, and under NCCL it opens none of the further
+connections that sends and receives would.
 """
 
 import contextlib
 import functools
+import logging
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +14,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 import torch.distributed as dist
 
+_LOG = logging.getLogger("corechecker")
+
 GRACE = 10.0
 """Seconds for which a rank whose step raised waits for the others to reach the verdict."""
 
 _FIRST_LOOK = 1.0
 """Seconds of waiting for a verdict before the first look at the store. Later looks are rarer."""
+
+_HINT = 60.0
 
 _LAST_LOOK = 600.0
 """After this the wait is left to the backend, which may notice a timeout in no other way."""
@@ -85,7 +90,7 @@ class Peers:
                 self._answer(store, GRACE if patient else 0)
             work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
             if failure is None:
-                self._watch(work, store)
+                self._watch(work, store, first=number == 1 and self.place == 0)
             work.wait()
             return tensor.tolist()
 
@@ -114,14 +119,21 @@ class Peers:
             dist.all_reduce(tensor, dist.ReduceOp.SUM, self._group)
             return tensor.cpu()
 
-    def _watch(self, work: "dist.Work", store: "dist.Store") -> None:
+    def _watch(self, work: "dist.Work", store: "dist.Store", *, first: bool) -> None:
         started, look = time.monotonic(), _FIRST_LOOK
         while not work.is_completed() and (waited := time.monotonic() - started) < _LAST_LOOK:
             if waited >= look:
-                if store.check(["failure"]):
+                if _has_failure(store):
                     self._answer(store, 2 * GRACE)
                     return
                 look = waited + min(waited, GRACE / 2)
+            if first and waited >= _HINT:
+                first = False
+                _LOG.warning(
+                    "corechecker is still waiting for other ranks to end their first step. All %d "
+                    "ranks must open a checker, or be left out of its process_group.",
+                    self.size,
+                )
             time.sleep(min(waited / 64, 0.005))
 
     def _answer(self, store: "dist.Store", seconds: float) -> None:
@@ -132,6 +144,13 @@ class Peers:
             time.sleep(0.05 + self.size / 8192)
         if store.compare_set("decision", "", _MEET if complete else _LEAVE).decode() != _MEET:
             raise NoAnswerError(store.get("failure").decode(errors="replace"))
+
+
+def _has_failure(store: "dist.Store") -> bool:
+    """Training can outlive its store, and so must a healthy verdict."""
+    with contextlib.suppress(RuntimeError):
+        return store.check(["failure"])
+    return False
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator, PartialState
 
 import corechecker
+from corechecker.checker import listen_to_all
 from corechecker.faults import Fault, inject
 
 FAULT = Fault(sm=17, bit=28, rank=1)
@@ -18,16 +19,20 @@ def plain(folder, faults):
     model = torch.nn.Linear(16, 16)
     optimizer = torch.optim.AdamW(model.parameters())
     model, optimizer = accelerator.prepare(model, optimizer)
-    checker = corechecker.protect(model, replicas_every=1)
-    with checker, contextlib.suppress(corechecker.CorruptionError):
-        for step in range(5):
-            if step == 2:
-                faults.enter_context(inject(FAULT))
+    batches = data(faults)
+    with corechecker.protect(model, replicas_every=1) as checker:
+        for batch in batches:
             with checker.step():
-                accelerator.backward(model(torch.randn(1056, 16)).square().mean())
+                accelerator.backward(model(batch).square().mean())
             optimizer.step()
             optimizer.zero_grad()
-    return checker
+
+
+def data(faults):
+    for step in range(5):
+        if step == 2:
+            faults.enter_context(inject(FAULT))
+        yield torch.randn(1056, 16)
 
 
 def trainer(folder, faults):
@@ -47,14 +52,21 @@ def trainer(folder, faults):
     rows = [{"input_ids": row, "labels": row} for row in tokens(shape=(64, 32))]
     callback = CoreCheckerCallback(replicas_every=1)
     run = transformers.Trainer(tiny(), arguments, None, rows, callbacks=[callback, Strike()])
-    with contextlib.suppress(corechecker.CorruptionError):
-        run.train()
-    return callback.checker
+    run.train()
+
+
+class Keeper:
+    def step_ended(self, verdict):
+        pass
+
+    def closed(self, report):
+        self.report = report
 
 
 if __name__ == "__main__":
     loop, folder = sys.argv[1:]
-    with contextlib.ExitStack() as faults:
-        checker = {"plain": plain, "trainer": trainer}[loop](folder, faults)
-    Path(folder, f"{PartialState().process_index}.json").write_text(checker.report().to_json())
+    listen_to_all(keeper := Keeper())
+    with contextlib.ExitStack() as faults, contextlib.suppress(corechecker.CorruptionError):
+        {"plain": plain, "trainer": trainer}[loop](folder, faults)
+    Path(folder, f"{PartialState().process_index}.json").write_text(keeper.report.to_json())
     PartialState().destroy_process_group()

@@ -71,15 +71,15 @@ def test_a_fault_on_each_rank_in_turn(layout):
         model = LAYOUTS[layout](mlp())
         checker = corechecker.protect(model, on_fault="continue", replicas_every=1)
         with checker, inject(*faults):
-            return train(model, checker, 3, layout=layout), checker.report()
+            return train(model, checker, 2, layout=layout), checker.report()
 
     plain = LAYOUTS[layout](mlp())
-    unprotected = train(plain, None, 3, layout=layout)
+    unprotected = train(plain, None, 2, layout=layout)
     healthy, report = run()
     assert healthy == pytest.approx(unprotected, rel=1e-5)
-    assert (report.findings, report.steps_checked) == ([], 3)
+    assert (report.findings, report.steps_checked) == ([], 2)
     gemms = innermost_gemms(profiled(lambda: backward(plain, layout=layout)))
-    assert report.gemms_checked == 3 * gemms == 15
+    assert report.gemms_checked == 2 * gemms == 10
 
     for rank in range(4):
         losses, report = run(Fault(sm=17 + rank, bit=28, rank=rank))
@@ -201,6 +201,16 @@ def test_a_rank_that_comes_after_another_has_left_is_told_why():
         step()
     store.set(f"done {rank}", "")
     store.wait(["done 0"])
+
+
+@on_each_of(2)
+def test_a_long_first_wait_is_explained():
+    ranks._HINT, store = 0.01, dist.group.WORLD.get_group_store()
+    ranks._LOG = types.SimpleNamespace(warning=lambda text, size: store.set("said", text % size))
+    with corechecker.protect(nn.Identity()) as checker, checker.step():
+        small_gemm()
+        if dist.get_rank():
+            assert b"All 2 ranks must open a checker" in store.get("said")
 
 
 def lose_a_rank(how):

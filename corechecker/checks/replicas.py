@@ -98,13 +98,13 @@ class Finder:
         # corrupted, the parameters show it one update later.
         if type(optimizer).__module__.startswith("torch.optim."):
             self._optimizers[optimizer] = None
-        for wrapper in list(self._wrappers):
-            if not wrapper.require_forward_param_sync and _has_local_gradients(wrapper, optimizer):
+        for wrapper, may_drift in list(self._wrappers.items()):
+            synchronised = wrapper.require_forward_param_sync
+            if not (may_drift or synchronised) and _updates(optimizer, wrapper):
                 self._wrappers[wrapper] = True
 
 
-def _has_local_gradients(wrapper: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
-    """For a wrapper whose last pass was not synchronised: whether this update is of its model."""
+def _updates(optimizer: torch.optim.Optimizer, wrapper: nn.Module) -> bool:
     updated = {id(p) for group in optimizer.param_groups for p in group["params"]}
     return any(id(p) in updated and p.grad is not None for p in wrapper.parameters())
 
