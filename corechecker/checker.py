@@ -227,6 +227,7 @@ class Checker:
         verdict = dataclasses.replace(
             self._verdict(index, agreed.statement, checked=checked),
             own=naming(agreed.own, self._known.named | news.named),
+            coverage=news.coverage,
         )
         self._tell(verdict)
         return verdict
