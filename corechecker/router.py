@@ -7,7 +7,7 @@ torch's kernels are replaced only for checked steps and for ``inject``.
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -35,7 +35,7 @@ class Step(Protocol):
     """A checked step."""
 
     on_gpu: bool
-    ops: Collection[str]
+    ops: set[str]
     """Those that it must see, besides the matrix ops."""
 
     watches_checkpoints: bool
