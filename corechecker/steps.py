@@ -1,5 +1,6 @@
 """One checked step: its GEMMs on the way in, and its findings on the way out."""
 
+import math
 import socket
 import threading
 import warnings
@@ -95,7 +96,8 @@ class Checks:
         self.tiles_replayed += step.replayed
         self.unchecked += step.sites.unchecked
         if self.rota.is_census:
-            self.rota.learn(step.sites.costs)
+            # A simulated step has no speed to protect.
+            self.rota.learn(step.sites.costs, step.sites.seconds if step.on_gpu else math.inf)
         own = Coverage()
         for coverage in (own, self._coverage):
             coverage.merge(step.sites.coverage, sites=self.rota.is_census)
@@ -179,7 +181,7 @@ class CheckedStep:
             news.idle = self._nothing_checked()
         for call in self.calls:
             groups, m, n, k = call.shape
-            self.sites.coverage.add("checksum", call.op, 2 * m * n * k * (call.ragged or groups))
+            self.sites.count_checksum(call.op, 2 * m * n * k * (call.ragged or groups))
         self._read_ledgers(news)
         self._judge_sites(news)
         return news

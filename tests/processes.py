@@ -16,6 +16,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "corechecker",
+        "eval.megatron.gpt",
         "pytest",
         "torch._dynamo",
         "torch.distributed.checkpoint",

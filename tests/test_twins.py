@@ -259,6 +259,18 @@ def test_every_site_has_one_turn_in_each_cycle(costs, share):
     assert all(second - first == rota.cycle for first, second in turns.values())
 
 
+def test_twins_that_would_cost_too_much_take_more_cycles_but_each_op_keeps_its_turn():
+    costs, rota, turns = {"mul": [1.0] * 250, "silu": [2.0]}, Rota(0.1), []
+    rota.learn(costs, step=100.0)
+    for step in range(30):
+        rota.advance()
+        for op in costs if rota.is_census else rota.ops_due():
+            turns += [(step, op, i) for i in range(len(costs[op])) if rota.is_due(op, i)]
+    assert len({turn[1:] for turn in turns}) == 251
+    assert sum(costs[op][i] for _, op, i in turns) <= 0.1 * 30 * 100
+    assert [step // 10 for step, op, _ in turns if op == "silu"] == [0, 1, 2]
+
+
 def test_at_the_default_a_recurring_fault_at_any_one_site_is_found_within_100_steps():
     model = torch.nn.Linear(8, 8)
     ops = {"silu": F.silu, "tanh": torch.tanh, "mul": lambda x: x * x}
@@ -269,6 +281,17 @@ def test_at_the_default_a_recurring_fault_at_any_one_site_is_found_within_100_st
                 for call in list(ops.values()) * 5:
                     call(x)
     assert sorted(op for op, _ in outcomes(checker)) == sorted(list(ops) * 5)
+
+
+def test_a_site_keeps_its_number_whichever_ops_are_intercepted():
+    model = torch.nn.Linear(8, 8)
+    with corechecker.protect(model, twins=0.05, on_fault="continue") as checker:
+        for _ in range(20):
+            with inject(Fault(op="_to_copy", dtype=torch.float32)), checker.step():
+                x = model(torch.ones(4, 8)).repeat(16, 16)
+                for _ in range(6):
+                    (x * 2.5 + 1).bfloat16()  # the CPU casts each number inside mul and add
+    assert outcomes(checker) == [("_to_copy", "repaired")] * 6
 
 
 def test_twins_0_intercepts_no_small_op():

@@ -11,7 +11,7 @@ from torch import nn
 
 from corechecker.checks.coverage import Coverage
 from corechecker.checks.recompute import RecomputeCheck
-from corechecker.checks.rota import Rota, twin_seconds
+from corechecker.checks.rota import Rota, run_seconds, size_of, twin_seconds
 from corechecker.checks.twin import twin
 from corechecker.intercept.layers import Locator, calling_modules, current_phase
 from corechecker.records.ops import MATRIX_KINDS, Kind
@@ -50,6 +50,9 @@ class SiteChecks:
         self._ordinals: Counter[str] = Counter()
         self._lock = threading.Lock()
         self.costs: dict[str, list[float]] = defaultdict(list)
+        self.seconds = 0.0
+        """In a census, the estimates of each site's twin and of the whole step."""
+
         self.coverage = Coverage()
         self.unchecked: Counter[str] = Counter()
         self.disputes: list[Dispute] = []
@@ -77,15 +80,21 @@ class SiteChecks:
             result = site.run()
         flops = site.flops(result)
         with self._lock:
-            if sampled and self._census:
-                sizes = (_bytes(site.inputs), _bytes(tensors_in(result)))
-                self.costs[op].append(twin_seconds(*sizes, flops))
+            if self._census:
+                sizes = size_of(site.inputs), size_of(tensors_in(result)), flops
+                self.seconds += run_seconds(*sizes)
+                if sampled:
+                    self.costs[op].append(twin_seconds(*sizes))
             if checked:
                 self.coverage.add("twin", op, flops)
                 self.products += certain
             elif where is not None:
                 self._leave(op, flops, listed=kind in MATRIX_KINDS)
         return result
+
+    def count_checksum(self, op: str, flops: int) -> None:
+        self.coverage.add("checksum", op, flops)
+        self.seconds += run_seconds(0, 0, flops)
 
     def leave(self, op: str, flops: int) -> None:
         with self._lock:
@@ -109,7 +118,3 @@ class SiteChecks:
             shape = max((x.shape for x in work.outputs(result)), key=torch.Size.numel)
             self.disputes.append(Dispute(site.op, where, module, phase, tuple(shape), outcome))
         return result, outcome not in ("unjudged", "immovable")
-
-
-def _bytes(tensors: list[torch.Tensor]) -> int:
-    return sum(x.numel() * x.itemsize for x in tensors)

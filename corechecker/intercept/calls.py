@@ -17,7 +17,8 @@ class Overload:
     """What its schema says about one overload, on one back end."""
 
     def __init__(self, name: str, overload: Any, key: str) -> None:
-        self.op, self.kind, self.overload, self.key = short_name(name), OPS[name], overload, key
+        self.name, self.overload, self.key = name, overload, key
+        self.op, self.kind = short_name(name), OPS[name]
         arguments = torch_private.arguments(overload)
         self.names = [argument.name for argument in arguments]
         self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}

@@ -19,6 +19,7 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 
 class _Thread(threading.local):
     inside = False
+    running: tuple[str, str] | None = None  # the outermost op whose own kernel is at work
     taking_numbers: Any = None
 
 
@@ -45,18 +46,32 @@ class _Override:
     It outlives its registration, because another thread may still be inside it.
     """
 
-    def __init__(self, of: Overload, handler: Callable[[Call], Any]) -> None:
+    def __init__(
+        self, of: Overload, handler: Callable[[Call], Any], callers: set[tuple[str, str]]
+    ) -> None:
+        """``callers`` gathers the ops whose kernels call this one."""
         self.of = of
         self.previous: Any = None
         self.registered: Any = None
         chain = self._chain if of.kind in MATRIX_KINDS else self._chain_with_numbers
 
+        entry = of.name, of.key
+
+        def outermost(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            _thread.running = entry
+            try:
+                return chain(keyset, *args, **kwargs)
+            finally:
+                _thread.running = None
+
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if _thread.inside:
+                if _thread.running is not None:
+                    callers.add(_thread.running)
                 return chain(keyset, *args, **kwargs)
             _thread.inside = True
             try:
-                return handler(Call(of, chain, keyset, args, kwargs))
+                return handler(Call(of, outermost, keyset, args, kwargs))
             finally:
                 _thread.inside = False
 
@@ -94,9 +109,15 @@ class Overrides:
         self._handler = handler
         self._known: dict[tuple[str, str], list[_Override]] = {}
         self._libraries: dict[tuple[str, str], torch.library.Library] = {}
+        self._callers: dict[tuple[str, str], set[tuple[str, str]]] = {}
 
     def replace(self, wanted: Set[tuple[str, str]]) -> None:
-        """Leaves our kernels in place for just these ops and back ends, where the ops exist."""
+        """Leaves our kernels in place for just these ops and back ends, where the ops exist.
+
+        Ops known to call them stay too. A call inside an intercepted op is not seen, so the calls
+        of a step would otherwise be numbered differently from one step to the next.
+        """
+        wanted = set(wanted).union(*(self._callers.get(entry, ()) for entry in wanted))
         for entry in self._libraries.keys() - wanted:
             torch_private.destroy(self._libraries.pop(entry))
         try:
@@ -129,8 +150,12 @@ class Overrides:
             if packet is None:
                 return []  # its library may yet be imported
             chosen = packet.overloads() if OPS[name] in MATRIX_KINDS else [only or "default"]
+            # Matrix ops call each other, but all of them are always intercepted.
+            callers = (
+                set() if OPS[name] in MATRIX_KINDS else self._callers.setdefault((name, key), set())
+            )
             self._known[name, key] = [
-                _Override(Overload(name, overload, key), self._handler)
+                _Override(Overload(name, overload, key), self._handler, callers)
                 for overload in (getattr(packet, each) for each in chosen)
                 if _has_kernel(overload, key)
             ]
