@@ -15,7 +15,7 @@ import torch
 from corechecker.checks import selftest
 from corechecker.devices import Device, open_device
 from corechecker.devices.op_injection import FaultySite, Strikes, aimed_at, ops_aimed_at
-from corechecker.integrations import transformer_engine
+from corechecker.intercept import transformer_engine
 from corechecker.intercept.calls import Call
 from corechecker.intercept.checkpoints import CheckpointPatches, Watcher
 from corechecker.intercept.layers import current_phase

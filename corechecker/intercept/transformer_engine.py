@@ -1,7 +1,7 @@
 """Checks Transformer Engine's kernels, which bypass torch's dispatcher.
 
 Its Python layer looks up the functions of its native module at each call, so they are wrapped
-there. Nothing here is for users to call: the hooks come and go with those on torch's own kernels.
+there. The router puts the hooks in and takes them out.
 """
 
 import functools
@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from corechecker.errors import CheckError
-
-__all__: list[str] = []
+from corechecker.intercept.attention import FIXED, PACKED, SDPA, Axes, gradient_slack
 
 PACKAGE, NATIVE = "transformer_engine", "transformer_engine_torch"
 OLDEST = (2, 12)
 HALVES = (torch.bfloat16, torch.float16)
 OUTPUT_DTYPES = {"kBFloat16": torch.bfloat16, "kFloat16": torch.float16, "kFloat32": torch.float32}
+AXES = {"SBHD": Axes(1, 2, 0), "BSHD": FIXED, "BHSD": SDPA, "THD": PACKED}
 
 
 class Router(Hashable, Protocol):
@@ -40,8 +40,10 @@ class Router(Hashable, Protocol):
         call: Callable[[], Any],
         *,
         written: Sequence[Tensor] = (),
-        reproducible: bool = True,
         flops: int = 0,
+        where: torch.device | None = None,
+        outputs: Callable[[Any], list[Tensor]] | None = None,
+        slack: Callable[[], Sequence[Tensor]] | None = None,
     ) -> Any: ...
 
     def list_unchecked(self, op: str, flops: int = 0) -> None: ...
@@ -63,24 +65,8 @@ class _Call(NamedTuple):
         self.router.list_unchecked(f"{self.op} ({why})" if why else self.op, flops)
         return self.run()
 
-    def twinned(
-        self, places: Sequence[int], *, rewind: Callable[[], object] = lambda: None, **options: Any
-    ) -> Any:
-        """Only the results at ``places`` are compared: the rest are arguments, or partly unset."""
-        runs = []
-
-        def run() -> list[Any]:
-            rewind()
-            runs.append(self.run())
-            return [runs[-1][place] for place in places]
-
-        compared = self.router.run_foreign(self.op, run, **options)
-        # A third run means that the first two differed, and it sides with the sound one.
-        results = runs[-1] if len(runs) > 2 else runs[0]
-        runs.clear()
-        for place, result in zip(places, compared, strict=True):
-            results[place] = result
-        return results
+    def twinned(self, **options: Any) -> Any:
+        return self.router.run_foreign(self.op, self.run, **options)
 
 
 class _GemmArguments(NamedTuple):
@@ -122,9 +108,8 @@ def _gemm(call: _Call) -> Any:
         return call.run()
     if call.router.rewrites_gemms and (results := _multiply(given)):
         return results
-    if given.D is None:
-        return call.twinned((0, 1, 2), flops=flops)
-    return call.twinned((1, 2), written=(given.D,), flops=flops)
+    written = () if given.D is None else (given.D,)
+    return call.twinned(written=written, where=given.workspace.device, flops=flops)
 
 
 def _multiply(given: _GemmArguments) -> list[Tensor | None] | None:
@@ -179,8 +164,7 @@ def _grouped_gemm(call: _Call) -> Any:
     flops = sum(_gemm_flops(one, transposed, other) for one, other in zip(a, b, strict=True))
     if not outs or not all(map(_is_plain, outs)):
         return call.unchecked("quantized output", flops)
-    written = [x for x in (*outs, *(biases if grad else before_gelu)) if x.numel()]
-    return call.twinned((), written=written, flops=flops)
+    return _twinned_in_place(call, (*outs, *(biases if grad else before_gelu)), flops)
 
 
 def _grouped_tensor_gemm(call: _Call) -> Any:
@@ -190,31 +174,61 @@ def _grouped_tensor_gemm(call: _Call) -> Any:
         out = [out.rowwise_data if getattr(out, "quantizer", True) is None else None]
     if not all(map(_is_plain, out)):
         return call.unchecked("quantized output")
-    return call.twinned((), written=[x for x in out if x.numel()])
+    return _twinned_in_place(call, out, 0)
+
+
+def _twinned_in_place(call: _Call, outs: Iterable[Tensor], flops: int) -> Any:
+    """What such a function returns is one of its arguments, and may be an input."""
+    if not (written := [x for x in outs if x.numel()]):
+        return call.run()
+    return call.twinned(written=written, outputs=lambda _: written, flops=flops)
 
 
 def _attention(call: _Call, *, backward: bool) -> Any:
-    """The arguments move from one version to the next, so they are told by their types."""
-    q = next((x for x in call.args if isinstance(x, Tensor) and x.is_floating_point()), None)
-    masks = [x.name for x in call.args if type(x).__name__ == "NVTE_Mask_Type"]
+    """Most arguments move from one version to the next, so they are told by their types."""
     if any(hasattr(x, "quantize") or hasattr(x, "get_data_tensors") for x in call.args):
         return call.unchecked("FP8")
-    if q is None or len(masks) != 1:
+    tensors = [x for x in call.args if isinstance(x, Tensor) and x.is_floating_point()]
+    masks = _enums(call, "NVTE_Mask_Type")
+    if len(tensors) < (5 if backward else 3) or len(masks) != 1:
         return call.unchecked("unknown arguments")
-    flops = (10 if backward else 4) * q.numel() * call.args[1]
+    q, k, v = tensors[:3]
+    longest = call.args[1]
+    flops = q.numel() * longest * (10 if backward else 4) // (2 if "CAUSAL" in masks[0] else 1)
     # Only for packed sequences, which have three dimensions, is the padding known to be zeroed.
     if "PADDING" in masks[0] and q.dim() != 3:
         return call.unchecked("padded batch", flops)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         return call.unchecked(flops=flops)
-    if backward:
-        return call.twinned((0, 1, 2), reproducible=False, flops=flops)
-    default = (
-        torch.cuda.default_generators[q.device.index] if q.is_cuda else torch.default_generator
+    if not backward:
+        # The router rewinds only the default generator. The softmax's statistics are partly unset.
+        states = [(x, x.get_state()) for x in call.args if isinstance(x, torch.Generator)]
+
+        def run() -> Any:
+            for generator, state in states:
+                generator.set_state(state)
+            return call.run()
+
+        return call.router.run_foreign(
+            call.op, run, outputs=lambda results: results[:1], where=q.device, flops=flops
+        )
+    # A name such as NVTE_SBH3D or NVTE_BSHD_BS2HD spells out the order of the dimensions.
+    layouts = [x for x in _enums(call, "NVTE_QKV_Layout", "NVTE_QKV_Format") if "NOT_SET" not in x]
+    orders = {re.sub(r"\d", "", part) for name in layouts for part in name.split("_")[1:]}
+    axes = AXES.get(orders.pop()) if len(orders) == 1 else None
+    gradient, (scale, dropout) = tensors[4], call.args[2:4]
+    if axes is None or gradient.shape[:-1] != q.shape[:-1] or not (q.numel() and k.numel()):
+        return call.unchecked("mixed layouts", flops)
+    slack = functools.partial(
+        gradient_slack, gradient, q, k, v, axes, scale=scale, dropout=dropout, longest=longest
     )
-    generator = next((x for x in call.args if isinstance(x, torch.Generator)), default)
-    rewind = functools.partial(generator.set_state, generator.get_state())
-    return call.twinned((0,), rewind=rewind, flops=flops)
+    return call.twinned(
+        outputs=lambda results: results[:3], slack=slack, where=q.device, flops=flops
+    )
+
+
+def _enums(call: _Call, *kinds: str) -> list[str]:
+    return [x.name for x in call.args if type(x).__name__ in kinds]
 
 
 def _other(call: _Call) -> Any:
@@ -284,7 +298,8 @@ def _python_layer() -> Iterable[ModuleType]:
 @functools.cache
 def _hook(router: Router, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """It may outlive ``remove``, in a module that was imported meanwhile."""
-    op, handler = f"te.{name}", _HANDLERS.get(name, _other)
+    op = f"te::{name}".replace("attn_fwd", "attn_forward").replace("attn_bwd", "attn_backward")
+    handler = _HANDLERS.get(name, _other)
 
     @functools.wraps(function)
     def hook(*args: Any, **kwargs: Any) -> Any:
