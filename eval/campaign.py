@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +9,8 @@ import torch
 from corechecker.devices import open_device
 from eval.capture import capture, tile_rows
 from eval.live import Trainer
+from eval.op_faults import OP_EXPERIMENTS
+from eval.op_trials import OpTrials
 from eval.plan import Key, Plan
 from eval.replay import Replayer
 from eval.subject import Subject
@@ -31,7 +32,7 @@ def deterministic() -> Iterator[None]:
 
 class Campaign:
     def __init__(self, subject: Subject, plan: Plan) -> None:
-        self._seed = subject.seed
+        self._seed, self._op_trials = subject.seed, OpTrials(subject)
         device, captured = open_device(subject.where), capture(subject)
         rows = sum(tile_rows(device, each.gemm()) for each in captured)
         replayer = Replayer(captured, subject.where, plan.replay_gemms)
@@ -44,6 +45,8 @@ class Campaign:
         }
 
     def run(self, key: Key) -> Trial:
+        if key.experiment in OP_EXPERIMENTS:
+            return self._op_trials.run(*key)
         trial = Trial(**key._asdict())
-        self._experiments[key.experiment](trial, random.Random(f"{self._seed} {list(key)}"))
+        self._experiments[key.experiment](trial, key.chance(self._seed))
         return trial

@@ -27,9 +27,10 @@ class Captured:
     b: torch.Tensor
     phase: str
 
-    def gemm(self) -> Gemm:
-        out = self.a.new_empty(*self.a.shape[:2], self.b.shape[2])
-        return Gemm(a=self.a, b=self.b, out=out, precision=_PRECISIONS[self.a.dtype])
+    def gemm(self, in_fp32: bool = False) -> Gemm:
+        a, b = (self.a.float(), self.b.float()) if in_fp32 else (self.a, self.b)
+        out = a.new_empty(*a.shape[:2], b.shape[2])
+        return Gemm(a=a, b=b, out=out, precision=_PRECISIONS[a.dtype])
 
 
 class _Recorder(TorchDispatchMode):

@@ -41,6 +41,11 @@ _SIZES = {
     "training_trials": (0, "fine-tuning runs, for each fault model"),
     "training_steps": (2, "steps in a fine-tuning run"),
 }
+_OP_SIZES = {
+    "op_trials": (0, "one-off and exactly repeating trials, for each fault outside our GEMMs"),
+    "recurring_trials": (0, "trials of up to 100 steps, for each fault outside our GEMMs"),
+}
+"""Those trials need a Hugging Face model. A command without these options runs none."""
 
 
 class Rig(Protocol):
@@ -106,13 +111,20 @@ def parser_for(module: str, about: str | None, models: Collection[str]) -> argpa
     add("--plan", choices=PLANS, help="the campaign's size, by default as --scale")
     add("--seconds", type=at_least(1), help="start no trial after this long")
     add("--overhead-seconds", type=at_least(0), help="on a GPU; by default 120 in the full plan")
-    for name, (lowest, meaning) in _SIZES.items():
-        add(f"--{name.replace('_', '-')}", type=at_least(lowest), metavar="N", help=meaning)
+    return _with_sizes(parser, _SIZES)
+
+
+def _with_sizes(
+    parser: argparse.ArgumentParser, sizes: dict[str, tuple[int, str]]
+) -> argparse.ArgumentParser:
+    for name, (lowest, meaning) in sizes.items():
+        option = f"--{name.replace('_', '-')}"
+        parser.add_argument(option, type=at_least(lowest), metavar="N", help=meaning)
     return parser
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = parser_for("eval", __doc__, MODELS).parse_args(arguments)
+    options = _with_sizes(parser_for("eval", __doc__, MODELS), _OP_SIZES).parse_args(arguments)
     invocation = provenance.invocation("eval", arguments)
     return exit_status(lambda: evaluate(_OneDevice(options), options, invocation))
 
@@ -121,7 +133,8 @@ def evaluate(rig: Rig, options: argparse.Namespace, invocation: dict[str, Any]) 
     deadline = time.monotonic() + (options.seconds or math.inf)
     where, weights, tiny = rig.where, rig.weights, options.scale == "tiny"
     plan_name = options.plan or ("short" if tiny and weights != "tiny" else options.scale)
-    sizes = {name: size for name in _SIZES if (size := getattr(options, name)) is not None}
+    given = {name: getattr(options, name, 0) for name in _SIZES | _OP_SIZES}
+    sizes: dict[str, Any] = {name: size for name, size in given.items() if size is not None}
     plan = dataclasses.replace(plan_for(plan_name, on_gpu=where.type == "cuda"), **sizes)
     settings = {
         "model": options.model,

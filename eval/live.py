@@ -75,29 +75,14 @@ class Trainer:
         self, trial: Trial, checker: corechecker.Checker, index: int, active: range
     ) -> tuple[float, bool]:
         """Scores one step. Returns its loss, and whether its gradients may be used."""
-        loss, usable = math.nan, False
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Silent data corruption", RuntimeWarning)
-                with checker.step():
-                    loss = self._subject.backward(index).item()
-            usable = True
-        except corechecker.CorruptionError:
-            pass  # unresolved: it is in the report
-        except corechecker.CheckError as error:
-            trial.problem = str(error)
+        loss, usable, problem = attempt(self._subject, checker, index)
         report, elapsed = checker.report(), index - active.start + 1
         trial.steps += 1
         trial.tile_rows += self._tile_rows
+        trial.problem = problem or trial.problem
         trial.detected[OURS] = bool(report.findings)
-        trial.repaired = sum(finding.outcome == "repaired" for finding in report.findings)
-        sm_id, ranks = self._subject.sm_id, {f.device: f.rank for f in report.findings}
-        trial.convicted = sorted(
-            sm_id(ranks[device], sm) for device, sms in report.faulty_sms.items() for sm in sms
-        )
-        # Later evidence can withdraw a name, but an SM that was named once has been named.
-        named = {sm_id(f.rank, f.sm) for f in report.findings if f.sm is not None}
-        trial.named = sorted(named.union(trial.named, trial.convicted))
+        trial.repaired = sum(totals.get("repaired", 0) for totals in report.totals.values())
+        record_sms(self._subject, trial, report)
         if report.findings and trial.steps_to_detection is None:
             trial.steps_to_detection, trial.first_check = elapsed, report.findings[0].check
         if trial.rightly_named and trial.steps_to_naming is None:
@@ -137,6 +122,39 @@ class Trainer:
                 batches = range(self._plan.held_out_batches)
                 held_out = [subject.loss(index, held_out=True).item() for index in batches]
             return _Run(losses, norms, held_out, subject.weights())
+
+
+class Attempt(NamedTuple):
+    loss: float
+    usable: bool
+    """Whether the gradients may be applied."""
+
+    problem: str | None = None
+
+
+def attempt(subject: Subject, checker: corechecker.Checker, index: int) -> Attempt:
+    """One checked step, whatever its verdict."""
+    loss = math.nan
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Silent data corruption", RuntimeWarning)
+            with checker.step():
+                loss = subject.backward(index).item()
+    except corechecker.CorruptionError:
+        return Attempt(loss, False)  # unresolved: it is in the report
+    except corechecker.CheckError as error:
+        return Attempt(loss, False, str(error))
+    return Attempt(loss, True)
+
+
+def record_sms(subject: Subject, trial: Trial, report: corechecker.Report) -> None:
+    sm_id, ranks = subject.sm_id, {f.device: f.rank for f in report.findings}
+    trial.convicted = sorted(
+        sm_id(ranks[device], sm) for device, sms in report.faulty_sms.items() for sm in sms
+    )
+    # Later evidence can withdraw a name, but an SM that was named once has been named.
+    named = {sm_id(f.rank, f.sm) for f in report.findings if f.sm is not None}
+    trial.named = sorted(named.union(trial.named, trial.convicted))
 
 
 def _faulty_steps(faults: Sequence[Fault], active: range, steps: int) -> Generator[int, None, None]:

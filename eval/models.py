@@ -1,6 +1,8 @@
 """The models that corechecker is measured on. Their dimensions come from their public configs."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +41,15 @@ def random_model(name: str, where: torch.device, *, tiny: bool = False, **option
             config_of(name, tiny=tiny), dtype=torch.bfloat16, **options
         )
     return model.train()
+
+
+@contextlib.contextmanager
+def checkpointing(model: Any) -> Iterator[None]:
+    """Gradient checkpointing, under whichever name this version of transformers gives it."""
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    getattr(model, f"{name}_checkpointing_enable")()
+    try:
+        yield
+    finally:
+        getattr(model, f"{name}_checkpointing_disable")()
+        model.disable_input_require_grads()

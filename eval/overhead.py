@@ -20,7 +20,7 @@ from eval.errors import UsageError
 from eval.files import claimed, replace_file
 from eval.models import MODELS, random_model
 from eval.split import split
-from eval.timing import MODES, UNPROTECTED, Meter, Workload, compare
+from eval.timing import ADDITIONS, MODES, UNPROTECTED, Meter, Workload, compare
 
 FORMAT = "corechecker-overhead"
 VERSION = 1
@@ -89,17 +89,18 @@ def describe(name: str, measured: dict[str, Any]) -> str:
     ]
     for mode, result in measured["modes"].items():
         lines.append(
-            "  {mode:12} {median:+.2%} ({lowest:+.2%} to {highest:+.2%} in {blocks} block(s)), "
+            "  {mode:15} {median:+.2%} ({lowest:+.2%} to {highest:+.2%} in {blocks} block(s)), "
             "{memory:+.0f} MiB".format(
                 mode=mode, memory=result["extra_peak_bytes"] / 2**20, **result["overhead"]
             )
         )
     medians = {mode: 1 + each["overhead"]["median"] for mode, each in measured["modes"].items()}
-    if {"quarantined", "every=1"} <= medians.keys():
-        lines.append(
-            f"  the quarantine adds {medians['quarantined'] / medians['every=1'] - 1:+.2%}"
-        )
-    lines += [f"  {mode:12} skipped: {reason}" for mode, reason in measured["skipped"].items()]
+    lines += [
+        f"  {what} adds {medians[having] / medians[lacking] - 1:+.2%}"
+        for what, (having, lacking) in ADDITIONS.items()
+        if {having, lacking} <= medians.keys()
+    ]
+    lines += [f"  {mode:15} skipped: {reason}" for mode, reason in measured["skipped"].items()]
     return "\n".join(lines)
 
 

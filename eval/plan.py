@@ -1,9 +1,11 @@
 """How large a campaign is, and the order of its trials."""
 
+import random
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from eval.fault_models import CATALOGUE, FAULTS, RELATIVE
+from eval.op_faults import OP_EXPERIMENTS
 
 ERROR_SIZES = ("1e-6", "1e-5", "1e-4", "3e-4", "1e-3", "2e-3", "1e-2", "3e-2", "1e-1", "3e-1", "1")
 """Of one wrong element, as a share of its tile's RMS."""
@@ -21,6 +23,9 @@ class Key(NamedTuple):
     experiment: str
     fault: str
     number: int
+
+    def chance(self, seed: int) -> random.Random:
+        return random.Random(f"{seed} {list(self)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,12 @@ class Plan:
     step_trials: int
     """For each of ``step_faults``; three times as many for the targeted ones."""
 
+    op_trials: int = 0
+    """For each fault outside our GEMMs, one-off and exactly repeating."""
+
+    recurring_trials: int = 0
+    """For each of those, recurring. One may take a hundred steps."""
+
     training_trials: int = 1
     step_faults: tuple[str, ...] = tuple(FAULTS)
     training_faults: tuple[str, ...] = ("burst", "bit-flip", "nan", "runs-of-four")
@@ -54,6 +65,9 @@ class Plan:
         for name in self.step_faults:
             counts["steps", name] = self.step_trials * (3 if name in TARGETED else 1)
         counts |= {("training", name): self.training_trials for name in self.training_faults}
+        for experiment, (_, names, steps) in OP_EXPERIMENTS.items():
+            count = self.op_trials if steps == 1 else self.recurring_trials
+            counts |= {(experiment, name): count for name in names}
         keys = [Key(*kind, number) for kind, count in counts.items() for number in range(count)]
         return sorted(keys, key=lambda key: (key.number + 0.5) / counts[key[:2]])
 
@@ -77,6 +91,8 @@ PLANS = {
         training_steps=12,
         replay_trials=10,
         element_trials=50,
+        op_trials=3,
+        recurring_trials=1,
         step_trials=1,
         step_faults=tuple(name for name in FAULTS if name not in _FAINT),
     ),
@@ -97,6 +113,8 @@ PLANS = {
         training_steps=6,
         replay_trials=40,
         element_trials=300,
+        op_trials=5,
+        recurring_trials=1,
         step_trials=1,
     ),
 }
@@ -114,6 +132,7 @@ def plan_for(name: str, *, on_gpu: bool) -> Plan:
             training_steps=6,
             replay_trials=10,
             element_trials=100,
+            op_trials=1,
             step_faults=TARGETED,
         )
     return replace(
@@ -124,6 +143,8 @@ def plan_for(name: str, *, on_gpu: bool) -> Plan:
         training_steps=50,
         held_out_batches=16,
         element_trials=1000,
+        op_trials=40,
+        recurring_trials=5,
         step_trials=10,
         training_trials=3,
     )

@@ -21,7 +21,7 @@ class Replayer:
     def __init__(self, captured: Sequence[Captured], where: torch.device, gemms: int) -> None:
         self._captured, self._where, self._gemms = captured, where, gemms
         self._rivals = product_rivals()
-        self._healthy: dict[int, tuple[torch.Tensor, int]] = {}
+        self._healthy: dict[tuple[int, bool], tuple[torch.Tensor, int]] = {}
 
     def replay(self, trial: Trial, chance: random.Random) -> None:
         """One short step, of GEMMs drawn from the captured one, with the fault in all stages."""
@@ -32,7 +32,9 @@ class Replayer:
         trial.exact = True
         for call in range(self._gemms):
             index = chance.randrange(len(self._captured))
-            gemm, healthy = self._captured[index].gemm(), self._reference(index)[0]
+            # A bf16 model has next to no fp32 GEMM, so every other one is computed in fp32.
+            wide = trial.fault == "fp32-only" and call % 2 == 1
+            gemm, healthy = self._captured[index].gemm(wide), self._reference(index, wide)[0]
             active = tuple(
                 f for f in faults if f.applies(gemm.a.dtype, self._captured[index].phase)
             )
@@ -86,14 +88,14 @@ class Replayer:
             stages.replay((), 0)
         return struck
 
-    def _reference(self, index: int) -> tuple[torch.Tensor, int]:
+    def _reference(self, index: int, wide: bool = False) -> tuple[torch.Tensor, int]:
         """The healthy product, and how many of its tiles are suspects without any fault."""
-        if index not in self._healthy:
-            device, gemm = open_device(self._where), self._captured[index].gemm()
+        if (index, wide) not in self._healthy:
+            device, gemm = open_device(self._where), self._captured[index].gemm(wide)
             device.audit_chance = 0
             device.checked_gemm(gemm, 0)
-            self._healthy[index] = gemm.out, device.drain().replayed
-        return self._healthy[index]
+            self._healthy[index, wide] = gemm.out, device.drain().replayed
+        return self._healthy[index, wide]
 
     def _observe(self, trial: Trial, device: Device, gemm: Gemm, healthy: torch.Tensor) -> None:
         harm = capture.damage(gemm, healthy, capture.tile_width(device, gemm))

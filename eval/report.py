@@ -8,6 +8,7 @@ import jinja2
 
 from eval import plots, summary
 from eval.fault_models import CATALOGUE, CONTROLS
+from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.results import Results
 from eval.targets import Target
 from eval.trial import METHODS
@@ -34,14 +35,15 @@ def render(results: Results, targets: Sequence[Target]) -> str:
         targets=targets,
         groups=groups,
         held_out=summary.held_out(trials),
-        missed=[g for g in groups if g.experiment != "element" and _has_misses(g)],
+        missed=[g for g in groups if g.fault in CATALOGUE and _has_misses(g)],
         figures={
             name: base64.b64encode(plots.svg(figure)).decode()
             for name, figure in figures.items()
             if figure is not None
         },
         methods=METHODS,
-        catalogue=CATALOGUE,
+        catalogue=CATALOGUE | OP_FAULTS,
+        op_experiments=OP_EXPERIMENTS,
         controls=CONTROLS,
     )
 

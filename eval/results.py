@@ -10,7 +10,7 @@ from eval.files import replace_file
 from eval.trial import Trial
 
 FORMAT = "corechecker-evaluation"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(kw_only=True)
@@ -42,10 +42,10 @@ class Results:
             raise UsageError(f"{path} cannot be read: {error}. {advice}") from error
         if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
             raise UsageError(f'The "format" of {path} is not "{FORMAT}". {advice}')
-        if (version := fields.pop("version", None)) != VERSION:
+        if (version := fields.pop("version", None)) not in range(1, VERSION + 1):
             raise UsageError(
-                f"{path} has format version {version!r}, and this harness reads version {VERSION}. "
-                + advice
+                f"{path} has format version {version!r}, and this harness reads versions 1 to "
+                f"{VERSION}. {advice}"
             )
         fields.pop("summary", None)
         try:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from scipy import stats
 
 from eval.fault_models import CATALOGUE, CONTROLS
+from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.plan import ERROR_SIZES
 from eval.trial import METHODS, RUNS, Trial
 
 CONFIDENCE = 0.95
-EXPERIMENTS = ("replay", "element", "steps", "training")
+EXPERIMENTS = ("replay", "element", "steps", "training", *OP_EXPERIMENTS)
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Group:
 
 
 def groups(trials: Sequence[Trial]) -> list[Group]:
-    order = [*CATALOGUE, *ERROR_SIZES]
+    order = [*CATALOGUE, *ERROR_SIZES, *OP_FAULTS]
     grouped: dict[tuple[str, str], list[Trial]] = {}
     for trial in sorted(
         trials, key=lambda t: (EXPERIMENTS.index(t.experiment), order.index(t.fault))
@@ -112,7 +113,7 @@ def _group(experiment: str, fault: str, trials: list[Trial]) -> Group:
         },
         right_sm=among_planted(lambda trial: trial.rightly_named),
         convicted=among_planted(lambda trial: trial.convicted == trial.planted),
-        exact=among_planted(lambda trial: trial.exact),
+        exact=rate(t.exact for t in counted if fault not in CONTROLS and t.exact is not None),
         healthy_sm_named=rate(trial.wrongly_named for trial in trials),
         suspected=rate(trial.suspected for trial in trials if trial.suspected is not None),
         tiles_repaired=sum(trial.repaired for trial in trials),

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.summary import Rate, rate
 from eval.trial import Trial
 
@@ -36,8 +37,13 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
             t for t in trials if t.experiment == experiment and (not faults or t.fault in faults)
         ]
 
-    # One wrong element is a short trial, so those add no credit towards the thousand.
-    whole = sum(trial.experiment != "element" for trial in trials)
+    def flips(experiment: str) -> list[Trial]:
+        return [t for t in of(experiment) if t.changed and OP_FAULTS[t.fault].deterministic]
+
+    # One wrong element is a short trial, and other ops' faults share runs, so those add no credit
+    # towards the thousand.
+    whole = sum(trial.experiment not in ("element", *OP_EXPERIMENTS) for trial in trials)
+    straying = rate(trial.stray_findings for trial in trials if trial.experiment in OP_EXPERIMENTS)
     accusing = rate(trial.wrongly_named for trial in trials)
     healthy = [trial for trial in trials if trial.fault == "no-fault"]
     rows, alarms = sum(t.tile_rows for t in healthy), sum(t.found for t in healthy)
@@ -99,6 +105,28 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
                 trial.steps_to_detection is not None and trial.steps_to_detection <= AUDIT_STEPS
                 for trial in of("steps", "below-limit", "store")
             ),
+        ),
+        at_least(
+            1,
+            "A one-off flip in a deterministic op, a vendor's GEMM or a saved activation is found "
+            "in its step",
+            (trial.found for trial in flips("one-off")),
+        ),
+        at_least(
+            1,
+            "A flip that recurs in one call of each step is found within "
+            f"{OP_EXPERIMENTS['recurring'].steps} steps at the default",
+            (trial.found for trial in flips("recurring")),
+        ),
+        at_least(
+            None,
+            "A flip that repeats exactly in every run of its call is found",
+            (trial.found for trial in flips("repeating")),
+        ),
+        Target(
+            "Those trials have no finding in an op without a fault",
+            f"some in {straying}",
+            _never(straying.count, enough=bool(straying.of)),
         ),
     ]
 

@@ -21,6 +21,7 @@ import torch
 import corechecker
 from corechecker.devices import open_device
 from corechecker.faults import Fault, inject
+from eval.models import checkpointing
 from eval.rivals import has_sdcguard
 
 BLOCK = 3
@@ -99,6 +100,12 @@ def _protected(protect: Protect, model: Any, **options: Any) -> Iterator[Guard]:
 
 
 @contextlib.contextmanager
+def _checkpointed(model: Any, *, recompute: bool) -> Iterator[Guard]:
+    with checkpointing(model), _protected(corechecker.protect, model, recompute=recompute) as guard:
+        yield guard
+
+
+@contextlib.contextmanager
 def _quarantined(protect: Protect, model: Any) -> Iterator[Guard]:
     sms = open_device(model.device).sms
     fault = Fault(sm=sms[len(sms) // 2], bit=28)
@@ -140,10 +147,24 @@ def modes_of(protect: Protect) -> dict[str, Mode]:
         "budget=0.01": Mode(functools.partial(protected, budget=0.01), settling=20, steps=40),
         "sdcguard": Mode(_sdcguard),
         "every=10": Mode(functools.partial(protected, every=10), steps=11),
+        "twins=0": Mode(functools.partial(protected, twins=0)),
+        "twins=1.0": Mode(functools.partial(protected, twins=1.0), steps=8),
+        "gemm=vendor": Mode(functools.partial(protected, gemm="vendor"), steps=8),
     }
 
 
-MODES = modes_of(corechecker.protect)
+MODES = modes_of(corechecker.protect) | {
+    f"recompute={on}": Mode(functools.partial(_checkpointed, recompute=on), steps=6)
+    for on in (True, False)
+}
+
+ADDITIONS = {
+    "the quarantine": ("quarantined", "every=1"),
+    "the default share of twins": ("every=1", "twins=0"),
+    "a twin for every op": ("twins=1.0", "twins=0"),
+    "the recompute check": ("recompute=True", "recompute=False"),
+}
+"""What one thing costs: the mode with it, and the mode without."""
 
 
 class _Block(NamedTuple):

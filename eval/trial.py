@@ -48,6 +48,9 @@ class Trial:
     steps_to_conviction: int | None = None
     first_check: str | None = None
 
+    site: str | None = None
+    stray_findings: int = 0
+
     watch_false_alarm: bool | None = None
     losses: dict[str, Losses] = field(default_factory=dict)
     held_out: dict[str, Losses] = field(default_factory=dict)

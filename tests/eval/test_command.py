@@ -17,7 +17,7 @@ from eval.plan import PLANS, Key, Plan
 from eval.results import Results
 
 ROOT = Path(__file__).parents[2]
-FIXTURE = ROOT / "tests" / "fixtures" / "eval-results-v1.json"
+FIXTURE, FIXTURE_2 = (ROOT / "tests" / "fixtures" / f"eval-results-v{n}.json" for n in (1, 2))
 KEYS = [Key("replay", "nan", 0), Key("element", "1", 0), Key("steps", "sign", 0)]
 
 
@@ -77,7 +77,7 @@ def test_a_stopped_campaign_resumes_to_the_same_results(evaluate, tmp_path, monk
     ("old", "new", "message"),
     [
         ('"seed": 0', '"seed": 5', "its seed is 5, not 0"),
-        ('"version": 1', '"version": 2', "format version 2"),
+        ('"version": 1', '"version": 3', "format version 3"),
         ("corechecker-evaluation", "other", '"format"'),
         ('"trials": [', '"trials": [{', "cannot be read"),
         ('"trials": [', '"trials": [{},', "is damaged"),
@@ -143,8 +143,9 @@ def test_smollm2_has_its_published_size():
     assert model.num_parameters() == MODELS["smollm2-135m"]["parameters"]
 
 
-def test_version_1_opens_as_a_page_that_needs_nothing_else(tmp_path):
+def test_both_versions_open_as_a_page_that_needs_nothing_else(tmp_path):
     results = Results.load(FIXTURE)
+    results.trials += Results.load(FIXTURE_2).trials
     assert {trial.experiment for trial in results.trials} == set(outputs.summary.EXPERIMENTS)
     results.invocations[0]["command"] += " --data <script>&.txt"
     assert outputs.publish(results, tmp_path) == 0
@@ -154,7 +155,13 @@ def test_version_1_opens_as_a_page_that_needs_nothing_else(tmp_path):
     assert "Nothing on this page was measured on a GPU" in page
     assert "The simulator's time says nothing" in page
     saved = json.loads((tmp_path / "results.json").read_text())
-    assert saved["trials"] == json.loads(FIXTURE.read_text())["trials"]
+    old, new = (json.loads(file.read_text())["trials"] for file in (FIXTURE, FIXTURE_2))
+    assert saved["trials"] == [
+        *({**trial, "site": None, "stray_findings": 0} for trial in old),
+        *new,
+    ]
+    assert all(f"<h3>{title}</h3>" in page for title in ("One-off", "Exactly repeating"))
+    assert "No such trial has run" not in page
 
 
 def test_a_gpu_campaign_is_recorded_and_a_wrong_name_fails_it(tmp_path, table_folder):

@@ -100,6 +100,26 @@ def test_modes_check_what_they_say(workload, name, checked):
         assert guard.checks() == checked
 
 
+@pytest.mark.parametrize(
+    ("name", "checks"),
+    [
+        ("twins=0", {"checksum", "unchecked"}),
+        ("gemm=vendor", {"twin", "unchecked"}),
+        ("recompute=False", {"checksum", "unchecked"}),
+        ("recompute=True", {"checksum", "recompute", "unchecked"}),
+        ("twins=1.0", {"checksum", "twin"}),
+    ],
+)
+def test_each_check_has_a_mode(workload, name, checks):
+    with MODES[name].open(workload.model) as guard:
+        workload.step(guard.step())
+        shares = guard.step.__self__.report().coverage["flops"]
+    assert {check for check, share in shares.items() if share} == checks
+    assert not any(
+        getattr(layer, "gradient_checkpointing", 0) for layer in workload.model.modules()
+    )
+
+
 def test_quarantine_is_measured_without_the_fault(workload, monkeypatch):
     monkeypatch.setattr(timing, "CONVICTION_ROWS", 512)
     with MODES["quarantined"].open(workload.model) as guard:
@@ -182,7 +202,7 @@ def test_the_command_records_what_fits_in_memory(tmp_path, table_folder, monkeyp
     assert record["models"]["llama3.2-1b"]["micro_batches"] == 2
     rows = (table_folder / "overhead.csv").read_text().splitlines()
     assert rows[1:] == [f"stand-in,{record['commit']},llama3.2-1b,every=1,0.2500"]
-    assert "budget=0.01  skipped: out of time" in capsys.readouterr().out
+    assert "budget=0.01     skipped: out of time" in capsys.readouterr().out
 
 
 def row(mode, value, gpu="A, B"):

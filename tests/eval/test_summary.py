@@ -50,6 +50,19 @@ def test_a_target_is_met_only_with_enough_trials():
     assert status([trial(problem="no witnesses")], "verdict") == "missed"
 
 
+def test_a_flip_that_no_twin_can_be_sure_of_is_reported_apart():
+    def flip(experiment, fault, found, **fields):
+        return trial(experiment, fault, found, planted=[], named=[], **fields)
+
+    found = [flip("one-off", "norm", True), flip("one-off", "attention-backward", False)]
+    assert status([*found, flip("repeating", "norm", False)], "one-off") == "met"
+    assert status([*found, flip("one-off", "saved", False)], "one-off") == "missed"
+    assert status([flip("recurring", "copy", False)], "recurs") == "missed"
+    assert status([flip("repeating", "norm", False)], "repeats exactly") == "no target"
+    assert status([flip("one-off", "norm", True, stray_findings=1)], "without a fault") == "missed"
+    assert status(found * 500, "No healthy SM") == "too few trials"
+
+
 def test_misses_are_reported():
     hit, miss = (trial(found=found, gemms_over_limit=2) for found in (True, False))
     assert status([hit] * 99 + [miss], "The right SM") == "met"

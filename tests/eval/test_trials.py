@@ -10,6 +10,7 @@ from corechecker.verdict import Tally
 from eval.campaign import Campaign
 from eval.capture import Captured, Damage, as_bits, capture, damage, healthy_product
 from eval.fault_models import CATALOGUE, CONTROLS, FAULTS, FaultModel
+from eval.op_faults import OP_FAULTS
 from eval.plan import PLANS, Key, plan_for
 from eval.rivals import loss_watch, product_rivals
 
@@ -37,7 +38,7 @@ def test_every_fault_model_plants_on_random_sms(name):
 def test_the_full_plan_has_every_fault_and_a_thousand_replays():
     keys = PLANS["full"].trials()
     assert len(set(keys)) == len(keys)
-    assert {key.fault for key in keys if key.experiment != "element"} == set(CATALOGUE)
+    assert {key.fault for key in keys if key.experiment != "element"} == {*CATALOGUE, *OP_FAULTS}
     assert sum(key.experiment == "replay" for key in keys) >= 1000
     assert set(keys) < set(plan_for("full", on_gpu=True).trials())
 
@@ -81,6 +82,12 @@ def test_controls_name_no_sm(campaign, name):
     assert trial.planted == trial.named == []
     assert trial.changed == name.endswith("flip")
     assert trial.detected["watch"] or name != "nan-data"
+
+
+def test_a_fault_in_fp32_gemms_alone_gets_some_to_strike(campaign):
+    trials = [campaign.run(Key("replay", "fp32-only", number)) for number in range(3)]
+    assert any(trial.changed for trial in trials)
+    assert all(trial.exact and (trial.rightly_named or not trial.changed) for trial in trials)
 
 
 def test_one_element_is_one_element(campaign):

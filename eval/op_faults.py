@@ -1,0 +1,57 @@
+"""The faults that campaigns plant outside corechecker's own GEMMs, and the experiments on them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Setup = Literal["default", "vendor", "checkpointed"]
+
+
+@dataclass(frozen=True)
+class OpFault:
+    """One stored bit flips in the result of one call, drawn from all calls of ``ops`` in a step."""
+
+    description: str
+    ops: tuple[str, ...]
+    setup: Setup = "default"
+    deterministic: bool = True
+    """Whether healthy runs of the op have the same bits, so that any flip can be seen."""
+
+
+OP_FAULTS = {
+    "norm": OpFault("A norm's square, mean or root", ("pow", "mean", "rsqrt")),
+    "activation": OpFault("The MLP's activation", ("silu", "gelu")),
+    "activation-backward": OpFault("Its gradient", ("silu_backward", "gelu_backward")),
+    "elementwise": OpFault("A sum or product of elements", ("add", "mul")),
+    "reduction": OpFault("A sum along an axis", ("sum",)),
+    "softmax": OpFault(
+        "The loss's softmax, or its gradient", ("_log_softmax", "_log_softmax_backward_data")
+    ),
+    "copy": OpFault("A cast, a concatenation or the embedding", ("_to_copy", "cat", "embedding")),
+    "attention": OpFault("Fused attention", ("attention",)),
+    "attention-backward": OpFault(
+        "Its gradient, which is compared within a bound",
+        ("attention_backward",),
+        deterministic=False,
+    ),
+    "vendor-gemm": OpFault('A GEMM under gemm="vendor"', ("mm",), "vendor"),
+    "saved": OpFault("The activation that a checkpoint keeps", ("saved",), "checkpointed"),
+    "recomputed": OpFault(
+        "The activation in either run of a checkpoint", ("silu", "gelu"), "checkpointed"
+    ),
+}
+
+
+class OpExperiment(NamedTuple):
+    title: str
+    faults: tuple[str, ...]
+    steps: int = 1
+    """The most that a trial runs."""
+
+
+_TWINNED = tuple(name for name, fault in OP_FAULTS.items() if fault.setup != "checkpointed")
+
+OP_EXPERIMENTS = {
+    "one-off": OpExperiment("One-off", tuple(OP_FAULTS)),
+    "recurring": OpExperiment("Recurring", tuple(OP_FAULTS), steps=100),
+    "repeating": OpExperiment("Exactly repeating", _TWINNED),
+}
