@@ -11,9 +11,12 @@ from corechecker.records.findings import Finding
 SIMULATED = "The GPU was simulated, so no hardware was tested."
 MEASURES = {"flops": "FLOPs", "sites": "op sites"}
 HARMLESS = frozenset({"repaired", "outvoted"})
-EVIDENCE = "evidence-*.safetensors"
 
 _MOST_DEVICES = 8
+_HINTS = {
+    "recompute": "If this forward pass is not meant to repeat bit for bit, pass recompute=False.",
+    "replica": "If your code updates the replicas differently on purpose, pass replicas_every=0.",
+}
 _MEANINGS = {
     "repaired": "wrong and repaired",
     "outvoted": "wrong only when run again, to no harm",
@@ -24,9 +27,10 @@ _SIGNS = {
     "checksum": "a tile failed its checksum in {where}",
     "audit": "a replayed tile differed in {where}",
     "twin": "{where} gave another result when run again",
-    "recompute": "a recomputed activation differed from the forward pass in {where}",
+    "recompute": "the recomputation differed from the forward pass{layer}",
+    "recompute saved": "a saved activation changed in memory{layer}",
     "scan": "an SM failed the scan's {op} probe",
-    "replica": "the replicas' {op} differ{layer}",
+    "replica": "the replicas differed in their {op}{layer}",
 }
 
 Folder = str | os.PathLike[str]
@@ -44,7 +48,7 @@ def explain(verdict: Verdict, run_dir: Folder | None) -> str:
             f"{device} (host {own[0].host}, rank {own[0].rank}): "
             + _blame(own, verdict.faulty_sms.get(device, ())),
             f"  Findings: {outcomes(verdict.totals[device])}.",
-            f"  The first: {sign(own[0])}.",
+            f"  The first: {_sign(own[0])}.",
         ]
     if (more := len(verdict.totals) - min(len(by_device), _MOST_DEVICES)) > 0:
         lines.append(f"And {count(more, 'more GPU')}.")
@@ -54,10 +58,8 @@ def explain(verdict: Verdict, run_dir: Folder | None) -> str:
     seen = {outcome for counts in verdict.totals.values() for outcome in counts}
     if verdict.problems or seen - HARMLESS:
         lines.append("This step's gradients may be wrong.")
-    if any(finding.check == "replica" for finding in verdict.findings):
-        lines.append(
-            "If your code updates the replicas differently on purpose, pass replicas_every=0."
-        )
+    checks = {finding.check for finding in verdict.findings}
+    lines += [hint for check, hint in _HINTS.items() if check in checks]
     if blamed:
         lines.append(
             "Kernels that are not checked still use the same hardware: move the job to another GPU."
@@ -84,18 +86,19 @@ def _next(finding: Finding, run_dir: Folder | None) -> Iterator[str]:
     yield f"{scan_command(finding.device)}  # on {finding.host}"
     if run_dir is None:
         yield "checker.report() has the findings. Pass run_dir to keep them on disk too."
-    elif files := evidence_in(Path(run_dir).expanduser()):
-        yield replay_command(files[-1])
+    elif files := evidence_in(Path(run_dir).expanduser(), finding.rank):
+        yield f"{replay_command(files[-1])}  # the newest evidence of rank {finding.rank}"
 
 
-def sign(finding: Finding) -> str:
+def _sign(finding: Finding) -> str:
     """What showed that something was wrong."""
     layer = f" of {finding.layer!r}" if finding.layer else ""
-    return _SIGNS.get(finding.check, "the {check} check failed in {where}").format(
+    usual = _SIGNS.get(finding.check, "the {check} check failed in {where}")
+    return _SIGNS.get(f"{finding.check} {finding.op}", usual).format(
         where=f"the {finding.phase} {finding.op}{layer}",
         op=finding.op,
         check=finding.check,
-        layer=f", first in {finding.layer!r}" if finding.layer else "",
+        layer=f", at {finding.layer!r}" if finding.layer else "",
     )
 
 
@@ -119,9 +122,10 @@ def convictions(faulty_sms: Mapping[str, Sequence[int]]) -> str:
     return some([f"SM {sm} of {device}" for device, sms in faulty_sms.items() for sm in sms])
 
 
-def evidence_in(folder: Path) -> list[Path]:
+def evidence_in(folder: Path, rank: int | str = "*") -> list[Path]:
+    """Oldest first."""
     try:
-        return sorted(folder.glob(EVIDENCE))
+        return sorted(folder.glob(f"evidence-*-rank{rank}-*.safetensors"))
     except OSError:
         return []
 

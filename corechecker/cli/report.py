@@ -92,9 +92,11 @@ def _show(summary: Summary, out: Console) -> None:
         heading(f"{run.title}: {run.verdict}")
         for line in run.account():
             say(f"  {line}")
-        for measure, shares in run.coverage.items():
+        for measure, shares in run.shares.items():
             parts = [f"{check} {messages.percent(share)}" for check, share in shares.items()]
-            say(f"  Coverage of {messages.MEASURES.get(measure, measure)}: {', '.join(parts)}.")
+            say(f"  Coverage of {measure}: {', '.join(parts)}.")
+        if run.left:
+            say(f"  Op sites with no check: {run.left}.")
     rest(_MOST_SHOWN, len(summary.runs), "run")
     if summary.notes:
         heading("Notes")

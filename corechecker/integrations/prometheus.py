@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from corechecker.checker import listen_to_all
 from corechecker.listeners import Verdict
+from corechecker.messages import MEASURES
 from corechecker.ranks import this_rank
 from corechecker.records.findings import Report
 from corechecker.reporting.announcer import LOG
@@ -73,7 +74,7 @@ class _Exporter(Collector):
         self._unchecked = counter("unchecked_calls", "Calls that no check could see.", "op")
         self._findings = counter("findings", "Findings.", "device", "check", "outcome")
         self._convicted = gauge("sm_convicted", "1 for each convicted SM.", "device", "sm")
-        self._coverage = gauge("coverage_ratio", "Of the last checked step.", "measure", "check")
+        self._coverage = gauge("coverage_ratio", "As last measured.", "measure", "check")
         self._time = gauge("last_check_timestamp_seconds", "When the last checked step ended.")
         self._simulated = gauge("simulated", "1 if the GPU is simulated.")
 
@@ -89,9 +90,8 @@ class _Exporter(Collector):
             self._count(verdict, rank)
         if verdict.checked:
             self._time.labels(rank).set_to_current_time()
-            self._coverage.clear()
-            for measure, shares in verdict.coverage.items():
-                for check, share in shares.items():
+            for measure in MEASURES:
+                for check, share in verdict.coverage.get(measure, {}).items():
                     self._coverage.labels(rank, measure, check).set(share)
         overdue = time.monotonic() - self._written > _SECONDS_BETWEEN_FILES
         if overdue or verdict.findings or verdict.problems:

@@ -125,6 +125,7 @@ class EventLog:
             coverage={
                 measure: {check: round(share, 6) for check, share in shares.items()}
                 for measure, shares in verdict.coverage.items()
+                if shares
             },
         )
         if work.unchecked:

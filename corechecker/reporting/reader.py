@@ -2,6 +2,7 @@
 
 import codecs
 import fnmatch
+import functools
 import hashlib
 import io
 import json
@@ -25,6 +26,7 @@ _NONE = type(None)
 _INT, _TEXT = (int,), (str,)
 _INT_OR_NONE, _TEXT_OR_NONE = (int, _NONE), (str, _NONE)
 _LIST_OR_NONE, _DICT_OR_NONE = (list, _NONE), (dict, _NONE)
+_TIME = {"time": _TEXT_OR_NONE}
 _KIND = {
     "step": _INT,
     "device": _TEXT,
@@ -199,22 +201,36 @@ def _is_readable(start: Event, path: Path) -> bool:
 
 
 def _is_valid(event: Event, kind: str) -> bool:
-    for name, types in _FIELDS.get(kind, {}).items():
-        value = event.setdefault(name, None)
-        if type(value) not in types:
-            return False
-        if type(value) is list and not all(type(item) is int for item in value):
-            return False
-    if kind == "step" and not _has_counts(event["coverage"], event["unchecked"] or {}):
+    """It also fills in the fields that are absent."""
+    layout = _layout(kind, tuple(event), tuple(map(type, event.values())))
+    if layout is None:
         return False
-    return type(event.setdefault("time", None)) in _TEXT_OR_NONE
+    absent, lists = layout
+    event.update(absent)
+    if kind == "step":
+        return _has_counts(event["coverage"], event["unchecked"] or {})
+    return all(type(item) is int for name in lists for item in event[name])
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(
+    kind: str, names: tuple[str, ...], types: tuple[type, ...]
+) -> tuple[dict[str, None], list[str]] | None:
+    """The absent fields and the lists, or None if a type is wrong. A log has few layouts."""
+    found, wanted = dict(zip(names, types, strict=True)), _FIELDS.get(kind, {}) | _TIME
+    if any(found.get(name, _NONE) not in allowed for name, allowed in wanted.items()):
+        return None
+    lists = [name for name in wanted if found.get(name) is list]
+    return dict.fromkeys(wanted.keys() - found.keys()), lists
 
 
 def _has_counts(coverage: dict[str, Any], unchecked: dict[str, Any]) -> bool:
     try:
-        shares = [share for shares in coverage.values() for share in shares.values()]
-        return all(0 <= share <= 1.001 for share in shares) and sum(unchecked.values()) >= 0
-    except (AttributeError, TypeError):
+        for shares in coverage.values():
+            if not 0 <= sum(shares.values()) <= 1.01:
+                return False
+        return not unchecked or all(type(calls) is int for calls in unchecked.values())
+    except (AttributeError, OverflowError, TypeError):
         return False
 
 

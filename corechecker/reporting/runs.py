@@ -163,12 +163,26 @@ class Run:
 
     @property
     def coverage(self) -> dict[str, dict[str, float]]:
-        """The mean over checked steps and ranks."""
+        """The mean over the ranks, and over the steps in which it was measured."""
+        totals = {measure: sum(shares.values()) for measure, shares in self._shares.items()}
+        totals["left"] = totals.get("sites", 0)  # its ops are a part of all sites
         return {
-            measure: {check: share / total for check, share in shares.items()}
+            measure: {name: share / totals[measure] for name, share in shares.items()}
             for measure, shares in self._shares.items()
-            if (total := sum(shares.values()))
+            if totals[measure]
         }
+
+    @property
+    def shares(self) -> dict[str, dict[str, float]]:
+        """Each check's share, under the words for what it is a share of."""
+        coverage = self.coverage
+        return {words: coverage[key] for key, words in messages.MEASURES.items() if key in coverage}
+
+    @property
+    def left(self) -> str:
+        """The ops at the sites that no check sees, most first."""
+        left = sorted(self.coverage.get("left", {}).items(), key=lambda item: -item[1])
+        return messages.some([f"{op} {messages.percent(share)}" for op, share in left])
 
     @property
     def title(self) -> str:

@@ -108,8 +108,9 @@ class Summary:
         which = f" in run {self.runs[0].id[:8]}" if len(self.runs) > 1 else ""
         yield f"In doubt{which}: {self.runs[0].doubt}. Resume from an earlier checkpoint.", None
         if self.evidence:
-            text = "Replay the evidence on that GPU and on a sound one. It holds your data:"
-            yield text, messages.replay_command(self.evidence[0])
+            text = "Replay the evidence on its GPU and on a sound one. It holds your data:"
+            for file in self.evidence[-3:]:
+                yield text, messages.replay_command(file)
 
     def to_json(self) -> str:
         names = "verdict", "headline", "simulated", "findings", "faulty_sms", "notes"

@@ -34,12 +34,12 @@ class Timeline:
         self.last: int | None = None
 
     def at(self, step: int) -> _Counts:
-        if self.first is None or self.last is None:
-            self.first = self.last = step
-        elif not self.first <= step <= self.last:
-            self.first, self.last = min(self.first, step), max(self.last, step)
-            while (self.last >> self._shift) - (self.first >> self._shift) >= MOST_SPANS:
-                self._coarsen()
+        if self.first is None or step < self.first:
+            self.first = step
+        if self.last is None or step > self.last:
+            self.last = step
+        while (self.last >> self._shift) - (self.first >> self._shift) >= MOST_SPANS:
+            self._coarsen()
         if (counts := self._spans.get(step >> self._shift)) is None:
             counts = self._spans[step >> self._shift] = _Counts()
         return counts

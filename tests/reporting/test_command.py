@@ -78,6 +78,8 @@ def test_json_agrees_with_the_checkers_own_report(report, faulty):
     (only,) = out["runs"]
     for name in ("steps", "steps_checked", "gemms_checked", "tiles_replayed", "simulated"):
         assert only[name] == getattr(own, name)
+    for measure, shares in own.coverage.items():
+        assert only["coverage"].get(measure, {}) == pytest.approx(shares, abs=1e-5)
     assert [span["checked"] for span in only["timeline"]] == [1, 0, 1, 0, 1, 1]
     assert [span["first_step"] for span in only["timeline"] if span["findings"]] == [4]
 

@@ -34,6 +34,8 @@ def test_the_error_says_where_what_is_in_doubt_and_what_to_run(tmp_path):
     [
         ({"check": "twin", "op": "silu"}, "forward silu of 'mlp.up' gave another result", "tile"),
         ({"check": "recompute", "outcome": "unresolved"}, "gradients may be wrong", "tile"),
+        ({"check": "recompute", "op": "checkpoint"}, "recompute=False", "memory"),
+        ({"check": "recompute", "op": "saved"}, "changed in memory, at 'mlp.up'", "differed"),
         ({"check": "scan", "op": "fp32", "sm": 9}, "SM 9 failed the scan", "vote"),
         ({"check": "new", "outcome": "novel"}, "Findings: 1 novel.", "tile"),
         ({"check": "replica", "outcome": "unresolved", "tied_with": (4,)}, "may be sound", "move"),
@@ -49,7 +51,8 @@ def test_the_error_fits_each_check(fields, said, unsaid):
 
 
 def test_the_error_stays_short_and_gives_true_totals(tmp_path):
-    (tmp_path / "evidence-1.safetensors").touch()
+    for rank in (5, 55):
+        (tmp_path / f"evidence-0-rank{rank}-0.safetensors").touch()
     totals = {f"GPU-{n}": {"repaired": 5000} for n in range(300)}
     text = explain(
         verdict(*(finding(device=f"GPU-{n}") for n in range(99)), totals=totals), tmp_path
@@ -57,7 +60,7 @@ def test_the_error_stays_short_and_gives_true_totals(tmp_path):
     assert len(text.splitlines()) < 40
     assert "5,000 wrong and repaired" in text
     assert "And 292 more GPUs." in text
-    assert text.endswith(f"corechecker replay {tmp_path}/evidence-1.safetensors")
+    assert f"corechecker replay {tmp_path}/evidence-0-rank5-0.safetensors " in text
 
 
 def test_a_healthy_run_prints_two_lines_that_can_be_silenced(capsys, monkeypatch, caplog):

@@ -25,7 +25,7 @@ def test_counters_add_up_over_checkers_and_exporting_twice_is_exporting_once():
         assert total(text, f"{name}_total", rank="0") == sum(getattr(r, name) for r in reports)
     assert total(text, "findings_total", device="simulated-0") == reports[1].findings_total > 0
     assert total(text, "sm_convicted") == total(text, "sm_convicted", sm="17") == 1
-    assert total(text, "simulated") == 1
+    assert total(text, "simulated") == total(text, "coverage_ratio", measure="flops") == 1
 
 
 def test_the_textfile_has_a_finding_before_it_is_raised(tmp_path, caplog):

@@ -1,0 +1,120 @@
+"""The Lightning callback."""
+
+import contextlib
+from typing import Any, Unpack
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
+
+from corechecker.checker import Checker, history
+from corechecker.errors import CheckError
+from corechecker.options import Keywords, Options
+from corechecker.records.counters import counters
+
+__all__ = ["CoreCheckerCallback"]
+
+
+class CoreCheckerCallback(Callback):
+    """Checks the steps of ``Trainer.fit``. It takes the options of ``corechecker.protect``.
+
+    A step runs from its first micro-batch to ``on_before_optimizer_step``, so a finding raises
+    before the gradients are clipped or applied. ``checker`` is None until training begins, and its
+    report outlasts the run.
+    """
+
+    def __init__(self, **options: Unpack[Keywords]) -> None:
+        self._options = Options.of(options)
+        self.checker: Checker | None = None
+        self._run = contextlib.ExitStack()
+        self._waiting = contextlib.ExitStack()
+        self._step: contextlib.ExitStack | None = None
+        self._had_backward = False
+        self._logged: int | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        checker = Checker(pl_module, self._options, first_step=trainer.global_step)
+        self.checker, self._logged = self._run.enter_context(checker), None
+        if not pl_module.automatic_optimization:
+            for optimizer in trainer.optimizers:
+                self._watch(optimizer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._begin_step()
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
+    ) -> None:
+        self._begin_step()
+        self._had_backward = True
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        # A training_step that returns None skips its batch, perhaps with no GEMM to check.
+        if self._had_backward or not pl_module.automatic_optimization:
+            self._end_step()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._waiting.close()
+        if self._step is None and trainer.log_every_n_steps:
+            self._log(trainer, every=trainer.log_every_n_steps)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # What is still open fed no update, and the summary tells if it could not be checked.
+        with self._run, self._waiting, contextlib.suppress(CheckError):
+            self._end_step()
+        self._log(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        step, self._step = self._step, None
+        with self._run, self._waiting:
+            if step is not None:
+                step.__exit__(type(exception), exception, exception.__traceback__)
+        self._log(trainer)
+
+    def _begin_step(self, *hook_arguments: object) -> None:
+        self._waiting.close()
+        if self.checker is not None and self._step is None:
+            step = contextlib.ExitStack()
+            step.enter_context(self.checker.step())
+            self._step, self._had_backward = step, False
+
+    def _end_step(self, *hook_arguments: object) -> None:
+        step, self._step = self._step, None
+        if step is None:
+            return
+        step.close()
+        # L-BFGS calls its closure again, and a GAN goes on to its next optimizer, all within this
+        # batch. Lightning has no hook for that, so the next forward pass begins a step.
+        begin = torch.compiler.disable(self._begin_step)
+        self._waiting.enter_context(register_module_forward_pre_hook(begin))
+
+    def _watch(self, optimizer: Optimizer) -> None:
+        """With ``use_pl_optimizer=False``, Lightning does not tell of an optimizer's step."""
+
+        def before(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if not any(map(callable, (*args[1:], kwargs.get("closure")))):
+                self._end_step()
+
+        if isinstance(optimizer, Optimizer):
+            self._run.enter_context(optimizer.register_step_pre_hook(before))
+            self._run.enter_context(optimizer.register_step_post_hook(self._end_step))
+
+    def _log(self, trainer: Trainer, every: int = 1) -> None:
+        """Straight to the loggers: ``self.log`` would copy each counter to the GPU."""
+        if self.checker is None:
+            return
+        past = history(self.checker)
+        done = past.first_step + past.steps
+        if past.steps and done != self._logged and done % every == 0:
+            self._logged = done
+            for logger in trainer.loggers:
+                logger.log_metrics(counters(self.checker.report()), step=done - 1)
