@@ -61,6 +61,14 @@ def fingerprint(tile: torch.Tensor) -> int:
     return int.from_bytes(hashlib.blake2b(values.numpy().data, digest_size=8).digest(), "little")
 
 
+def error_of(wrong: torch.Tensor, right: torch.Tensor) -> float:
+    """The largest difference, as a share of the largest finite value in ``right``."""
+    wrong, right = wrong.float(), right.float()
+    alike = (wrong == right) | (wrong.isnan() & right.isnan())
+    gap = (wrong - right).abs().nan_to_num(torch.inf, torch.inf).masked_fill(alike, 0).max()
+    return float(gap / right.nan_to_num(0, 0, 0).abs().max()) if gap else 0.0
+
+
 def row_sums(x: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each row and each ``width`` columns of ``x``, the weighted sum and the sum of squares."""
     whole = x.shape[2] // width * width

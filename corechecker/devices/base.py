@@ -12,7 +12,7 @@ import torch
 
 from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm, Precision
-from corechecker.records.ledger import SEATS, Ledger, Standing, most_barred
+from corechecker.records.ledger import SEATS, Ballot, Ledger, Standing, most_barred
 from corechecker.records.tiling import Tiling, cdiv
 
 AUDIT_CHANCE = 1 / 32
@@ -89,6 +89,17 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def _drain(self) -> Ledger: ...
+
+    @abc.abstractmethod
+    def take_alarm(self) -> bool:
+        """Whether a ballot has been logged since the last call. It never waits, so it may lag."""
+
+    @abc.abstractmethod
+    def ballots_of(self, call: int) -> list[Ballot]:
+        """Waits for the current stream's last GEMM, and gives some of its ballots if it has any.
+
+        They stay in the ledger.
+        """
 
     @abc.abstractmethod
     def synchronize(self) -> None:

@@ -9,7 +9,7 @@ from corechecker.records.fault import ArmedFault
 
 
 def corrupt(
-    tile: torch.Tensor, faults: Sequence[ArmedFault], sm: int, site: str, occasion: object
+    tile: torch.Tensor, faults: Sequence[ArmedFault], sm: int | None, site: str, occasion: object
 ) -> None:
     """Applies, in place, the faults that ``sm`` has at ``site``. ``occasion`` seeds the draws."""
     for i, armed in enumerate(faults):

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import random
+import struct
 import weakref
 from collections.abc import Iterator, Mapping
 
@@ -18,7 +19,15 @@ from corechecker.kernels.numerics import INTERPRETED
 from corechecker.kernels.plan import Grid, Hardware, set_words
 from corechecker.kernels.runners import CompiledRunner, InterpretedRunner, Runner
 from corechecker.records.gemm import Gemm, Precision
-from corechecker.records.ledger import SEATS, Ballot, Ledger, Standing, Vote, most_barred
+from corechecker.records.ledger import (
+    LATEST_BALLOTS,
+    SEATS,
+    Ballot,
+    Ledger,
+    Standing,
+    Vote,
+    most_barred,
+)
 from corechecker.records.limit import Grade, checksum_weights
 from corechecker.records.tiling import Tiling, cdiv, tilings_for
 
@@ -38,9 +47,14 @@ class KernelDevice(Device):
                 ballots=torch.empty(
                     capacity, at.RECORD.value + words, dtype=torch.int64, device=here
                 ),
+                # Pinned, so that a kernel can write it and the host can look without waiting.
+                alarm=torch.zeros(
+                    1, dtype=torch.int32, device="cpu", pin_memory=here.type == "cuda"
+                ),
                 capacity=capacity,
                 most_barred=most_barred(len(self.sms)),
             )
+        self._alarm = self._board.alarm.numpy()
         # Through a proxy, so that the device's memory goes with its last reference.
         device = weakref.proxy(self)
         self.launcher = Launcher(
@@ -77,6 +91,18 @@ class KernelDevice(Device):
             miscounted=queued - totals[at.COMPUTED.value],
             stale=totals[at.STALE.value],
         )
+
+    def take_alarm(self) -> bool:
+        if alarm := bool(self._alarm[0]):
+            self._alarm[0] = 0
+        return alarm
+
+    def ballots_of(self, call: int) -> list[Ballot]:
+        with self._lock:
+            # Not a sync of the device, whose other streams may be waiting for another rank.
+            logged = int(self._board.totals[at.LOGGED.value])
+            rows = self._board.ballots[:logged][-LATEST_BALLOTS:].tolist() if logged else []
+        return [_read_ballot(row) for row in rows if row[at.CALL.value] == call]
 
     def _set_standings(self, standings: dict[int, Standing], *, barred: int) -> None:
         table = [int(standings.get(sm, 0)) for sm in range(len(self._board.standings))]
@@ -170,9 +196,16 @@ def _read_ballot(row: list[int]) -> Ballot:
     def sm_or_none(sm: int) -> int | None:
         return None if sm == at.NOBODY.value else sm
 
+    def errors(seat: list[int]) -> tuple[float, ...]:
+        if seat[at.SEAT_RESULT.value] == seat[at.SEAT_STORED.value]:
+            return ()
+        bits = seat[at.SEAT_STORED_ERROR.value], seat[at.SEAT_OWN_ERROR.value]
+        return struct.unpack("2f", struct.pack("2i", *bits))
+
     state, top, left = row[at.STATE.value], row[at.ROW.value], row[at.COLUMN.value]
-    if state & at.TRANSPOSED.value:
-        top, left = left, top
+    rows, columns = divmod(row[at.EXTENT.value], 1 << 16)
+    if transposed := bool(state & at.TRANSPOSED.value):
+        top, left, rows, columns = left, top, columns, rows
     seats = [row[at.FIRST_SEAT.value + i * at.SEAT.value :] for i in range(SEATS) if state >> i & 1]
     return Ballot(
         call=row[at.CALL.value],
@@ -186,10 +219,13 @@ def _read_ballot(row: list[int]) -> Ballot:
                 seat[at.SEAT_RESULT.value],
                 seat[at.SEAT_STORED.value],
                 Grade(seat[at.SEAT_GRADE.value]),
+                *errors(seat),
             )
             for seat in seats
         ),
         rewritten=bool(state & at.REWRITTEN.value),
+        extent=(rows, columns),
+        transposed=transposed,
         checksum_reused=bool(state & at.REUSED.value),
         checksum_sms=frozenset(
             32 * i + bit

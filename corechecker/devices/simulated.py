@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import torch
 
 from corechecker.devices import arithmetic
-from corechecker.devices.arithmetic import Checksum, fingerprint
+from corechecker.devices.arithmetic import Checksum, error_of, fingerprint
 from corechecker.devices.base import LEDGER_CAPACITY, Device
 from corechecker.devices.injection import corrupt
 from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.ledger import (
+    LATEST_BALLOTS,
     SEATS,
     Ballot,
     Ledger,
@@ -48,6 +49,7 @@ class SimulatedDevice(Device):
         self._launches = itertools.count()
         self._seating = random.Random(0)
         self._ballots: list[Ballot] = []
+        self._alarm = False
         self._replayed = self._unwitnessed = self._overflowed = 0
 
     def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
@@ -69,6 +71,14 @@ class SimulatedDevice(Device):
             self._ballots = []
             self._replayed = self._unwitnessed = self._overflowed = 0
         return ledger
+
+    def take_alarm(self) -> bool:
+        alarm, self._alarm = self._alarm, False
+        return alarm
+
+    def ballots_of(self, call: int) -> list[Ballot]:
+        with self._lock:
+            return [ballot for ballot in self._ballots[-LATEST_BALLOTS:] if ballot.call == call]
 
     def synchronize(self) -> None:
         """A GEMM has finished when its call returns."""
@@ -116,6 +126,7 @@ class SimulatedDevice(Device):
             self._standings[sm] = Standing.WATCHED | (Standing.BARRED if room else Standing.SOUND)
 
     def _log(self, ballot: Ballot) -> None:
+        self._alarm = True
         if len(self._ballots) < self._capacity:
             self._ballots.append(ballot)
         else:
@@ -284,8 +295,8 @@ class _Stages:
     def _checker(self, item: int) -> int:
         return self._checkers[item % len(self._checkers)]
 
-    def _owned(self, part: _Part, sm: int) -> range:
-        if sm not in self._owners:
+    def _owned(self, part: _Part, sm: int | None) -> range:
+        if sm is None or sm not in self._owners:
             return range(0)
         return _within(range(self._owners.index(sm), self.tiles, len(self._owners)), part)
 
@@ -325,7 +336,9 @@ class _Stages:
             tile = arithmetic.finish(mine, part.gemm, where).to(part.gemm.out.dtype, copy=True)
             corrupt(tile, faults, sm, "output", (self._launch, "replay", index))
             grade = Grade(int(checksum.grades(mine[None]).max()))
-            votes.append(Vote(sm, fingerprint(tile), stored, grade))
+            result, found = fingerprint(tile), part.gemm.out[where]
+            errors = (error_of(found, tile), error_of(tile, found)) if result != stored else ()
+            votes.append(Vote(sm, result, stored, grade, *errors))
             if agreeing_pair(votes):
                 break
         pair = agreeing_pair(votes)
@@ -355,6 +368,7 @@ class _Stages:
                 owner_grade=suspect.grade,
                 votes=tuple(votes),
                 rewritten=rewritten,
+                extent=(self._tiling.rows, self._tiling.columns),
                 checksum_sms=frozenset({self._checker(encoder), self._checker(summer)}),
             )
         )

@@ -25,6 +25,7 @@ def fault_table(faults: tuple[ArmedFault, ...], where: torch.device) -> torch.Te
     cells = [len(faults)]
     for armed in faults:
         fault, (clear, flip, *arithmetic) = armed.fault, armed.effect
+        assert fault.sm is not None  # only a fault in an op has none
         cells += [fault.sm, SITES.index(fault.site), int(fault.rate * CERTAIN)]
         cells += [int(fault.seed) % 2**63, armed.strikes_left(where).data_ptr()]
         cells += [fault.rows, fault.columns, fault.run, clear, flip]

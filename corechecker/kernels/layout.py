@@ -58,6 +58,7 @@ class Board(NamedTuple):
     standings: Any  # int32 [SM]
     totals: Any  # int64: see LOGGED and below
     ballots: Any  # int64 [ballot, RECORD + word]
+    alarm: Any  # int32 in the host's memory: set to 1 with each ballot
     capacity: Any
     most_barred: Any
 
@@ -106,7 +107,8 @@ OWNER = tl.constexpr(6)
 OWNER_RESULT = tl.constexpr(7)
 OWNER_GRADE = tl.constexpr(8)
 ADDEND = tl.constexpr(9)  # the fingerprint of the addend that the owner saw
-FIRST_SEAT = tl.constexpr(10)
+EXTENT = tl.constexpr(10)  # only in a ballot: the tiling's rows << 16 | its columns
+FIRST_SEAT = tl.constexpr(11)
 RECORD = tl.constexpr(32)
 
 # A seat in that record
@@ -115,7 +117,9 @@ SEAT_SM = tl.constexpr(1)
 SEAT_RESULT = tl.constexpr(2)
 SEAT_STORED = tl.constexpr(3)
 SEAT_GRADE = tl.constexpr(4)
-SEAT = tl.constexpr(5)
+SEAT_STORED_ERROR = tl.constexpr(5)  # these two hold an fp32's bits, if the vote is a dissent
+SEAT_OWN_ERROR = tl.constexpr(6)
+SEAT = tl.constexpr(7)
 SEATS = tl.constexpr(ledger.SEATS)
 
 # A record's STATE. Below these is a bit for each seat that has voted.

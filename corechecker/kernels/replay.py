@@ -5,11 +5,12 @@ import triton.language as tl
 
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import current_sm, standing_of
-from corechecker.kernels.checksum import DOUBT, FAIL, GROSS, grade, panel_of
+from corechecker.kernels.checksum import DOUBT, FAIL, GROSS, INFINITY, grade, panel_of
 from corechecker.kernels.fingerprint import PIECE, fingerprint
 from corechecker.kernels.geometry import Tile, part_of, tile_at
 from corechecker.kernels.injection import ACCUMULATOR, corrupt
 from corechecker.kernels.layout import Board, Matrix, Problem, Scratch
+from corechecker.kernels.numerics import widen
 from corechecker.kernels.product import accumulate, describe_operands, write
 
 WIPE = tl.constexpr(2048)
@@ -85,16 +86,49 @@ def log_ballot(
     V: tl.constexpr,
 ) -> None:
     slot = tl.atomic_add(board.totals + at.LOGGED, 1)
+    tl.store(board.alarm, 1)
     if slot < board.capacity:
         ballot = board.ballots + slot * (at.RECORD + V.words)
         fields = tl.arange(0, at.RECORD)
         cells = tl.load(record + fields, volatile=True)
         cells = tl.where(fields == at.STATE, state, tl.where(fields == at.CALL, call, cells))
+        cells = tl.where(fields == at.EXTENT, V.rows * 65536 + V.columns, cells)
         tl.store(ballot + fields, cells)
         words = tl.arange(0, V.words)
         sms = tl.load(s.panel_sms + panel_of(p, t.group, t.across, V) * V.words + words)
         sms |= tl.load(s.strip_sms + t.strip * V.words + words)
         tl.store(ballot + at.RECORD + words, sms.to(tl.int64))
+
+
+@triton.jit
+def finite_size(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < INFINITY, tl.abs(x), 0.0)
+
+
+@triton.jit
+def store_error(cell: tl.tensor, gap: tl.tensor, sizes: tl.tensor) -> None:
+    error = tl.where(gap == 0, 0.0, gap / tl.max(tl.max(sizes, 1), 0))
+    tl.atomic_xchg(cell, error.to(tl.int32, bitcast=True).to(tl.int64))
+
+
+@triton.jit
+def measure_dissent(desk: Matrix, p: Problem, t: Tile, seat: tl.tensor, V: tl.constexpr) -> None:
+    """Fills in the seat's two errors. The twin of ``devices.arithmetic.error_of``."""
+    gaps = tl.full((PIECE, V.columns), 0, tl.float32)
+    own_sizes, stored_sizes = gaps, gaps
+    for first in range(0, V.rows, PIECE):
+        on_desk, inside = part_of(desk, p, t, first, 0, PIECE, V.columns)
+        in_memory, inside = part_of(p.out, p, t, first, 0, PIECE, V.columns)
+        own = widen(tl.load(on_desk, mask=inside, other=0.0, cache_modifier=".cg"))
+        stored = widen(tl.load(in_memory, mask=inside, other=0.0, cache_modifier=".cg"))
+        apart = tl.abs(own - stored)
+        alike = (own == stored) | ((own != own) & (stored != stored))
+        gaps = tl.maximum(gaps, tl.where(alike, 0.0, tl.where(apart != apart, INFINITY, apart)))
+        own_sizes = tl.maximum(own_sizes, finite_size(own))
+        stored_sizes = tl.maximum(stored_sizes, finite_size(stored))
+    gap = tl.max(tl.max(gaps, 1), 0)
+    store_error(seat + at.SEAT_STORED_ERROR, gap, own_sizes)
+    store_error(seat + at.SEAT_OWN_ERROR, gap, stored_sizes)
 
 
 @triton.jit
@@ -124,6 +158,8 @@ def cast_vote(
     tl.atomic_xchg(cells + at.SEAT_RESULT, result)
     tl.atomic_xchg(cells + at.SEAT_STORED, stored)
     tl.atomic_xchg(cells + at.SEAT_GRADE, my_grade.to(tl.int64))
+    if result != stored:
+        measure_dissent(desk, p, t, cells, V)
     owner_result = tl.load(record + at.OWNER_RESULT)
     # An audit may be left without a verdict, but not once a witness has seen something wrong.
     mine = (1 << seat) | tl.where((result != stored) | (result != owner_result), at.OWED, 0)

@@ -10,6 +10,9 @@ from corechecker.records.limit import Grade
 SEATS = 3
 """Witnesses per suspect. Two that agree close the vote; the third breaks a tie between them."""
 
+LATEST_BALLOTS = 64
+"""How far back a look at the ledger goes before the step has ended."""
+
 
 class Standing(enum.IntFlag):
     """What an SM may still do."""
@@ -33,6 +36,9 @@ class Vote:
     result: int  # fingerprint of the tile it computed
     stored: int  # fingerprint of the tile it found in memory
     grade: Grade
+    # Where the two tiles differ, the error of each if the other is right. See Ballot.error.
+    stored_error: float = 0.0
+    own_error: float = 0.0
 
 
 def agreeing_pair(votes: Sequence[Vote]) -> Vote | None:
@@ -56,6 +62,20 @@ class Ballot:
     rewritten: bool  # a witness stored its own result over the tile
     checksum_sms: frozenset[int]
     checksum_reused: bool = False  # it rests on another GEMM's encoding, which may be stale
+    extent: tuple[int, int] = (0, 0)  # the tiling's rows and columns, which may overhang the output
+    transposed: bool = False  # the SMs computed the tile's transpose
+
+    @property
+    def error(self) -> float | None:
+        """The largest error in the tile that lost, as a share of the winner's largest finite value.
+
+        It is infinite for a NaN, and None if every witness computed what it found in memory.
+        """
+        dissent = [vote for vote in self.votes if vote.result != vote.stored]
+        pair = agreeing_pair(self.votes)
+        repairing = [vote for vote in dissent if pair and vote.result == pair.result]
+        errors = [v.stored_error for v in repairing] or [v.own_error for v in dissent]
+        return max(errors, default=None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,6 +6,7 @@ from torch import nn
 
 import corechecker
 from corechecker.devices import open_device
+from corechecker.devices.fingerprints import fingerprint
 from corechecker.faults import Fault, inject
 from tests.contract.support import PRECISIONS, assert_accurate, judge, random_gemm
 
@@ -17,12 +18,12 @@ def x(where):
     return torch.randn(2048, 2048, dtype=torch.bfloat16, device=where)
 
 
-def test_gemm_checks_never_sync_the_host(x):
-    with corechecker.protect(nn.Identity()) as checker, checker.step():
+def test_gemm_checks_and_fingerprints_never_sync_the_host(x, tmp_path):
+    with corechecker.protect(nn.Identity(), run_dir=tmp_path) as checker, checker.step():
         x @ x  # the self-test does
         torch.cuda.set_sync_debug_mode("error")
         try:
-            x @ x
+            fingerprint(x @ x), fingerprint(x.T)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert checker.report().gemms_checked == 2
@@ -37,6 +38,15 @@ def test_graph_capture_runs_as_before_and_is_listed(x):
     graph.replay()
     assert torch.equal(y, expected)
     assert checker.report().unchecked == {"mm": 1}
+
+
+def test_a_fingerprint_in_a_graph_starts_afresh_at_each_replay(x):
+    expected, graph = fingerprint(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = fingerprint(x)
+    graph.replay()
+    graph.replay()
+    assert captured == expected
 
 
 def test_gemms_on_several_streams(x):
