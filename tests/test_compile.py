@@ -1,20 +1,27 @@
 """The kernels compile for Ampere, Hopper and Blackwell, with no GPU."""
 
 import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import triton
 from torch import nn
 
+from corechecker.devices.probe_values import draw
+from corechecker.devices.probers import prober_for
+from corechecker.kernels import probes
 from corechecker.kernels.blocks import census_kernel
-from corechecker.records.fault import Fault, arm
+from corechecker.kernels.tensor_fingerprint import Fingerprinter
+from corechecker.records.fault import UNITS, Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm
+from corechecker.records.probes import OPERATIONS, TileProbe
 from corechecker.records.tiling import Tiling, tilings_for
 from scripts.added_work import added_work
-from scripts.offline import OfflineDevice, checking_on, flaws
+from scripts.offline import SHARED_MEMORY, OfflineDevice, checking_on, flaws
 
 ROOT = Path(__file__).parent.parent
 CAPABILITIES = [80, 90, 100]
@@ -147,6 +154,93 @@ def test_the_compile_report_finds_each_flaw():
     assert flaws_of(small._replace(resident=16)) == ["exceeds shared memory"]
     assert "lacks HGMMA" in flaws_of(small._replace(rows=16))
     assert "spills" in flaws_of(Tiling(128, 256, 32, 4, 2, 1))
+
+
+def probe_ptx(device, probe, *faults):
+    prober_for(device).poll(probe, arm(*faults))
+    kernel = probes.tile_kernel if isinstance(probe, TileProbe) else probes.unit_kernel
+    with device.current():
+        (compiled,) = kernel.device_caches[triton.runtime.driver.active.get_current_device()][
+            0
+        ].values()
+    return compiled.asm["ptx"]
+
+
+def instructions_of(unit, target):
+    """Patterns of PTX that only this unit's probe has: the digest and the report need none."""
+    operands = {"bf16": "bf16", "fp16": "f16", "tf32": "tf32", "fp8": "e4m3"}.get(unit)
+    if operands and target == 100:
+        kind = {"tf32": "tf32", "fp8": "f8f6f4"}.get(unit, "f16")
+        cast = [] if unit == "tf32" else [rf"cvt\.rn\S*\.{operands}"]
+        return [rf"tcgen05\.mma\S*kind::{kind}", *cast]
+    if operands:
+        return [rf"{'wgmma.mma_async' if target == 90 else 'mma'}\.sync\S*\.{operands}\.{operands}"]
+    specials = "ex2", "lg2", "rsqrt", "sqrt", "rcp", "sin", "cos", "tanh"
+    return {
+        "fp32": [rf"{name}\.rn\.f32" for name in ("mul", "add", "fma")],
+        "fp64": [rf"{name}\.rn\.f64" for name in ("mul", "add", "fma", "div")],
+        "integer": [r"mul\.hi\.u32", r"min\.u32"],
+        "special": [rf"\b{name}\.approx\.f32" for name in specials],
+        "shuffle": [r"shfl\.sync\.up"],
+        "shared": [r"cp\.async\.\w+\.shared\.global", r"ld\.shared\.v4"],
+    }[unit]
+
+
+@pytest.mark.parametrize("target", CAPABILITIES)
+@pytest.mark.parametrize("unit", UNITS)
+def test_each_probe_uses_its_unit(target, unit):
+    device = OfflineDevice(target)
+    if (target, unit) == (80, "fp8"):
+        assert set(UNITS) - set(prober_for(device).units) == {"fp8"}
+        return
+    ptx = probe_ptx(device, draw(unit, OPERATIONS[unit][0], "near one", 0))
+    assert [name for name in instructions_of(unit, target) if not re.search(name, ptx)] == []
+    assert ptx.count("%smid") == 2
+    if unit == "shared":
+        assert device.launched[0].shared_memory > 0.85 * SHARED_MEMORY[target]
+
+
+@pytest.mark.parametrize(
+    ("target", "unit", "rows"),
+    [
+        (80, "tf32", 1),
+        (90, "bf16", 9),
+        (100, "fp16", 9),
+        *(
+            pytest.param(*case, 128, marks=pytest.mark.slow)
+            for case in itertools.product([*CAPABILITIES, 86], DTYPES)
+        ),
+    ],
+)
+def test_a_captured_tile_is_replayed_on_the_units_of_the_product(target, unit, rows):
+    a = torch.ones(rows, 1, dtype=DTYPES[unit])
+    tile = TileProbe(unit=unit, a=a, b=a.new_ones(1, 2 * rows))
+    ptx = probe_ptx(OfflineDevice(target), tile, Fault(sm=0))
+    assert re.search(r"fma\.rn\.f32" if unit == "fp32" else instructions_of(unit, target)[0], ptx)
+
+
+@pytest.mark.parametrize(
+    ("target", "unit"),
+    [
+        case if case == (90, "shared") else pytest.param(*case, marks=pytest.mark.slow)
+        for case in itertools.product([89, 90, 100], UNITS)
+    ],
+)
+def test_a_probe_compiles_with_injection(target, unit):
+    probe = draw(unit, OPERATIONS[unit][0], "near one", 0)
+    assert "atom." in probe_ptx(OfflineDevice(target), probe, Fault(sm=0))
+
+
+@pytest.mark.parametrize("target", CAPABILITIES)
+def test_fingerprints_of_any_size_need_few_variants_and_contiguous_ones_load_wide(target):
+    device = OfflineDevice(target)
+    with device.current():
+        fingerprint = Fingerprinter(device.launcher.runner, device.torch_device, 132)
+        for length, dtype in itertools.product(range(2, 40), [torch.bfloat16, torch.float32]):
+            x = torch.empty(2, length, 4, 64, dtype=dtype)
+            fingerprint(x), fingerprint(x.transpose(1, 2))
+    flat, _ = {id(binary): binary for binary in device.launched}.values()
+    assert "LDG.E.128" in flat.sass
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stub must not meet a real driver")

@@ -56,12 +56,14 @@ def choose_devices(name: str) -> list[torch.device]:
     raise UsageError(f"There is no {name}: torch sees {len(gpus)} GPUs. Try --device simulated.")
 
 
-def sm_map(sms: Sequence[int], convicted: Collection[int]) -> Text:
+def sm_map(sms: Sequence[int], convicted: Collection[int], unreached: Collection[int] = ()) -> Text:
     """The SMs' ids in rows, the convicted in brackets so that they show without colour too."""
     text = Text()
     for position, sm in enumerate(sms, start=1):
         if sm in convicted:
             text.append(f"[{sm}]".rjust(5), style="bold white on red")
+        elif sm in unreached:
+            text.append(f"{sm:4}?", style="bold yellow")
         else:
             text.append(f"{sm:4} ", style="green")
         if position % MAP_WIDTH == 0 and position < len(sms):

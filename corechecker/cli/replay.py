@@ -1,0 +1,60 @@
+"""``corechecker replay``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from corechecker.checks import evidence
+from corechecker.checks.scan import Scanner
+from corechecker.cli import probing, terminal
+
+ORIGIN = {
+    "host": "Host",
+    "device": "GPU",
+    "serial": "Serial number",
+    "step": "Step",
+    "layer": "Layer",
+    "sm": "SM that lost the vote",
+    "error": "Error",
+}
+
+
+def replay(
+    file: Annotated[Path, typer.Argument(help="An evidence-*.safetensors from a run_dir.")],
+    seconds: probing.SecondsOption = 10,
+    device: probing.DeviceOption = "cuda",
+    inject: probing.InjectOption = None,
+    as_json: terminal.JsonOption = False,
+) -> None:
+    """Compute a captured tile on every SM of every GPU, and compare it with float64."""
+    try:
+        tile, metadata = evidence.read(file)
+    except ValueError as error:
+        raise terminal.UsageError(str(error)) from error
+    session = probing.Session(device, seconds, inject)
+    if not as_json:
+        out, sizes = terminal.console(), " x ".join(map(str, (*tile.a.shape, tile.b.shape[1])))
+        out.print(f"A {tile.unit} tile, {sizes}, captured from:", style="bold")
+        for key, label in ORIGIN.items():
+            if key in metadata:
+                out.print(f"  {label}: {_printable(metadata[key])}")
+    session.run("Replay", lambda _: [tile], 1)
+    session.finish(
+        "replay", as_json, {"evidence": metadata}, lambda s: _describe(s, metadata.get("device"))
+    )
+
+
+def _describe(scanner: Scanner, origin: str | None) -> tuple[dict[str, Any], str]:
+    error, same = scanner.majority_error, scanner.device.id == origin
+    line = "This is the GPU of the capture." if same else "This is not the GPU of the capture."
+    if error is None:
+        line += " No result could be compared with float64."
+    else:
+        line += f" Most SMs are within {error:.2g} of float64, as a share of the largest value."
+    return {"same_gpu": same, "float64_error": probing.json_number(error)}, line
+
+
+def _printable(text: str) -> str:
+    """The file may come from anyone, so it gets no say over the terminal."""
+    return text if text.isprintable() else repr(text)

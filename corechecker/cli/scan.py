@@ -1,0 +1,27 @@
+"""``corechecker scan``."""
+
+from typing import Any
+
+from corechecker.checks.scan import PROBES_IN_A_PASS, Scanner, one_pass
+from corechecker.cli import probing, terminal
+
+
+def scan(
+    seconds: probing.SecondsOption = 10,
+    device: probing.DeviceOption = "cuda",
+    inject: probing.InjectOption = None,
+    as_json: terminal.JsonOption = False,
+) -> None:
+    """Run the same probes on every SM of every GPU, and name the odd one out."""
+    session = probing.Session(device, seconds, inject)
+    session.run("Scan", one_pass, PROBES_IN_A_PASS)
+    session.finish("scan", as_json, {}, _describe)
+
+
+def _describe(scanner: Scanner) -> tuple[dict[str, Any], str]:
+    result = scanner.result()
+    line = f"{result.probes} probes of {', '.join(result.units) or 'no unit'}."
+    if result.absent_units:
+        line += f" This GPU has no {' or '.join(result.absent_units)} to probe."
+    fields = {"probes": result.probes, "units": result.units, "absent_units": result.absent_units}
+    return fields, line

@@ -1,0 +1,163 @@
+"""The scan's probes and its vote."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from corechecker.checks.scan import Scanner, one_pass
+from corechecker.devices.probe_values import draw, reference
+from corechecker.devices.probers import prober_for
+from corechecker.records.fault import UNITS, Fault, arm
+from corechecker.records.probes import OPERATIONS, SIDE
+from tests.conftest import INTERPRETED
+
+kernels_only = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+
+
+@pytest.fixture
+def device(device):
+    """The interpreter's time goes by the number of blocks."""
+    if INTERPRETED:
+        device.sms = device.sms[:4]
+    return device
+
+
+def probe_of(unit, values="near one"):
+    return draw(unit, OPERATIONS[unit][-1], values, 0)
+
+
+def scan(device, unit, *faults, meddle=None):
+    scanner = Scanner(device, arm(*faults))
+    if unit not in scanner.prober.units:
+        pytest.skip(f"this GPU has no {unit}")
+    if meddle:
+        poll = scanner.prober.poll
+        scanner.prober.poll = lambda *arguments: meddle(poll(*arguments))
+    scanner.examine(probe_of(unit))
+    return scanner.result()
+
+
+def kinds(result):
+    return {(symptom.kind, symptom.sm) for symptom in result.symptoms}
+
+
+def test_healthy_hardware_meets_the_reference_on_every_probe(device):
+    if INTERPRETED:
+        device.sms = device.sms[:1]
+    prober = prober_for(device)
+    for probe in one_pass(0):
+        if probe.unit in prober.units:
+            poll = prober.poll(probe, ())
+            assert len({reading.digest for reading in poll.readings}) == 1
+            assert not reference(probe).refutes(poll.result(0)), (probe.unit, probe.name)
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_the_last_bit_of_one_result_names_the_sm_and_the_unit(device, unit):
+    sm, other = device.sms[2], UNITS[UNITS.index(unit) - 1]
+    result = scan(device, unit, Fault(sm=sm, unit=unit, bit=0), Fault(sm=device.sms[0], unit=other))
+    assert (result.faulty, result.problems) == ({sm: [unit]}, [])
+    assert kinds(result) == {("outvoted", sm)}
+
+
+def test_one_dissent_is_corruption_but_names_no_sm(device):
+    result = scan(device, "fp32", Fault(sm=device.sms[1], unit="fp32", strikes=1))
+    assert (result.faulty, kinds(result)) == ({}, {("outvoted", None)})
+
+
+def test_a_fault_that_all_sms_share_is_found_by_the_cpu(device):
+    everywhere = {"unit": "fp32", "kind": "relative", "size": 1e-5, "rows": SIDE, "run": SIDE}
+    result = scan(device, "fp32", *(Fault(sm=sm, **everywhere) for sm in device.sms))
+    assert kinds(result) == {("common", None)}
+    assert result.symptoms[0].error == pytest.approx(1e-5, rel=0.05)
+
+
+@pytest.mark.parametrize("share", [0.5, 1])
+def test_many_dissenters_name_nobody(device, share):
+    sms = device.sms[: int(share * len(device.sms))]
+    result = scan(device, "integer", *(Fault(sm=sm, unit="integer") for sm in sms))
+    assert kinds(result) == {("scattered", None)}
+
+
+def test_an_sm_that_is_never_reached_is_a_problem(device):
+    def without_one(poll):
+        others = [reading for reading in poll.readings if reading.sm != device.sms[1]]
+        return dataclasses.replace(poll, readings=others)
+
+    result = scan(device, "integer", meddle=without_one)
+    assert (result.unreached, result.corrupt) == ([device.sms[1]], False)
+    assert "not reached" in result.problems[0]
+
+
+def test_a_lone_latecomer_is_held_to_the_earlier_majority(device):
+    sm, launches = device.sms[1], iter(range(100))
+
+    def late(poll):
+        alone = next(launches) > 0
+        return dataclasses.replace(
+            poll, readings=[r for r in poll.readings if (r.sm == sm) == alone]
+        )
+
+    result = scan(device, "bf16", Fault(sm=sm, bit=0), meddle=late)
+    assert (result.faulty, result.problems) == ({sm: ["bf16"]}, [])
+
+
+def test_a_flip_in_a_stored_result_names_no_sm(device):
+    def flipped(poll):
+        hit = {r.block for r in poll.readings if r.sm == poll.readings[0].sm}
+        return dataclasses.replace(poll, result=lambda block: poll.result(block) ^ (block in hit))
+
+    assert kinds(scan(device, "fp32", meddle=flipped)) == {("memory", None)}
+
+
+@kernels_only
+@pytest.mark.parametrize("target", ["operand", "sm", "digest"])
+def test_a_flip_in_memory_names_no_sm_though_it_always_meets_the_same(device, monkeypatch, target):
+    """It strikes in every launch, just before the last block, which is always on SM 3."""
+    from triton.runtime import interpreter
+
+    from corechecker.devices import kernel_prober
+
+    device.place = lambda grid, _: device._place_on([0, 1, 2, 3], [0, 1, 2, 3], 1, 0)
+    builder, arguments = interpreter.interpreter_builder, []
+    start_block, kernel = builder.set_grid_idx, kernel_prober.probes.unit_kernel
+
+    def flip_then_start(block, *rest):
+        operands, _, readings, *_ = arguments
+        if block == 3 and target == "operand":
+            operands[0, 5, 5] ^= 1 << 22
+        elif block == 3:
+            readings[0, 2, slice(2) if target == "sm" else 2] ^= 1
+        start_block(block, *rest)
+
+    def note(*given, **_):
+        arguments[:] = given
+
+    monkeypatch.setattr(builder, "set_grid_idx", flip_then_start)
+    monkeypatch.setattr(kernel, "pre_run_hooks", [note])
+    result = scan(device, "fp32")
+    assert (result.faulty, kinds(result)) == ({}, {("memory", None)})
+
+
+@kernels_only
+def test_a_block_that_moved_is_not_counted(device):
+    device.place = lambda grid, _: device._place_on([0, 1, 2, 3], [0, 1, 2, 0], 1, 0)
+    result = scan(device, "integer", Fault(sm=3, unit="integer"))
+    assert (result.unreached, result.corrupt) == ([3], False)
+
+
+@kernels_only
+@pytest.mark.parametrize("unit", ["bf16", "shared"])
+def test_an_error_in_any_round_shows_and_two_do_not_cancel(device, monkeypatch, unit):
+    from corechecker.devices import kernel_prober
+
+    monkeypatch.setattr(kernel_prober, "ROUNDS", 32 if unit == "shared" else 2)
+    device.sms, probe = (0,), probe_of(unit)
+    polls = [
+        prober_for(device).poll(probe, arm(Fault(sm=0, bit=31, rows=SIDE, run=SIDE, **often)))
+        for often in ({"rate": 0}, {"strikes": 1}, {})
+    ]
+    assert len({poll.readings[0].digest for poll in polls}) == 3
+    assert not reference(probe).refutes(polls[0].result(0))
+    assert torch.equal(polls[1].result(0), polls[2].result(0))
