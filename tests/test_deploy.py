@@ -1,0 +1,103 @@
+"""deploy/: its linters, and the prolog against stand-ins for Slurm and the GPUs."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from corechecker import cli
+
+DEPLOY = Path(__file__).parent.parent / "deploy"
+PROLOG, JOB = DEPLOY / "slurm-prolog.sh", DEPLOY / "kubernetes-job.yaml"
+BIN = Path(sys.executable).parent
+
+SCAN = """
+echo "$CUDA_VISIBLE_DEVICES $*" >>"${0%/*}/scanned"
+case $CUDA_VISIBLE_DEVICES in
+1) printf 'map\\nCorruption on GPU-1, SM 7 $(id) * \\033(fp32).\\n'; exit 1 ;;
+2) echo 'corechecker: There is no cuda' >&2; exit 2 ;;
+3) exec sleep 60 ;;
+4) exit 139 ;;
+esac
+"""
+
+
+@pytest.fixture
+def prolog(tmp_path):
+    """Runs it as slurmd does, with no PATH. Returns its status and the arguments of scontrol."""
+    folder = tmp_path / "a folder"
+    folder.mkdir()
+
+    def run(gpus, scan=SCAN, settings="", **environment):
+        scontrol = 'printf "%s\\n" "$@" >"${0%/*}/told"'
+        for name, body in ("corechecker", scan), ("scontrol", scontrol):
+            (folder / name).write_text(f"#!/bin/bash\n{body}\n")
+            (folder / name).chmod(0o755)
+        here = shlex.quote(str(folder))
+        (folder / "settings").write_text(
+            f"PATH={here}:/usr/bin:/bin LOG_DIR={here}/logs TRITON_CACHE_DIR={here}\n{settings}\n"
+        )
+        environment |= {"CORECHECKER_SETTINGS": folder / "settings", "SLURMD_NODENAME": "node7"}
+        environment |= {"SLURM_JOB_ID": "42", "SLURM_JOB_GPUS": gpus} if gpus else {}
+        status = subprocess.run([PROLOG], env=environment, capture_output=True).returncode
+        return status, lines("told")
+
+    def lines(name):
+        return (folder / name).read_text().splitlines() if (folder / name).exists() else []
+
+    run.lines, run.logs = lines, lambda: sorted(folder.glob("logs/*"))
+    return run
+
+
+def test_the_linters_pass():
+    subprocess.run([BIN / "shellcheck", PROLOG], check=True)
+    lint = subprocess.run([BIN / "kubernetes-validate", "--strict", JOB], capture_output=True)
+    assert (lint.returncode, b"passed" in lint.stdout) == (0, True), lint
+
+
+def test_the_jobs_command_is_one_that_corechecker_takes():
+    (container,) = yaml.safe_load(JOB.read_text())["spec"]["template"]["spec"]["containers"]
+    program, name, *arguments = container["command"]
+    options = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
+    assert (program, options["as_json"], options["seconds"]) == ("corechecker", True, 60)
+
+
+def test_a_job_without_gpus_is_not_held_up(prolog):
+    assert (prolog(""), prolog.lines("scanned")) == ((0, []), [])
+
+
+def test_each_of_the_jobs_gpus_is_scanned_and_a_pass_leaves_nothing(prolog):
+    assert prolog("0,1", CUDA_VISIBLE_DEVICES="0,MIG-5", settings="SCAN_SECONDS=3") == (0, [])
+    assert sorted(prolog.lines("scanned")) == ["0 scan --seconds 3", "MIG-5 scan --seconds 3"]
+    assert prolog.logs() == []
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "reason"),
+    [
+        ("0,1", "", "GPU 1: Corruption on GPU-1, SM 7 $(id) * (fp32). See "),
+        ("2,0", "", "GPU 2: corechecker: There is no cuda"),
+        ("3", "TIMEOUT_SECONDS=0.2", "GPU 3: Could not check: no verdict in 0.2 seconds."),
+        ("4", "", "GPU 4: Could not check: status 139."),
+        ("0", "CORECHECKER=/missing/corechecker", "GPU 0: timeout: failed to run"),
+    ],
+)
+def test_anything_but_a_pass_drains_the_node(prolog, gpus, settings, reason):
+    status, (*told, given) = prolog(gpus, settings=settings)
+    assert (status, told) == (1, ["update", "NodeName=node7", "State=DRAIN"])
+    assert given.startswith(f"Reason=corechecker: {reason}")
+    (log,) = prolog.logs()
+    assert given.endswith(str(log))
+
+
+@pytest.mark.slow
+def test_the_real_scans_verdict_becomes_the_reason(prolog):
+    root = shlex.quote(str(DEPLOY.parent))
+    command = f'{shlex.quote(sys.executable)} -m corechecker "$@" --device simulated'
+    status, told = prolog("0", f"cd {root} && exec {command} --inject sm=77,unit=fp32")
+    assert status == 1
+    assert "GPU 0: Corruption on simulated-0, SM 77 (fp32)." in told[-1]
