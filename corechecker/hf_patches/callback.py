@@ -16,6 +16,7 @@ from corechecker.checker import Checker
 from corechecker.errors import CheckError
 from corechecker.options import Keywords, Options
 from corechecker.records.counters import counters
+from corechecker.recovery.trainer import TrainerCheckpoints
 
 
 class CoreCheckerCallback(TrainerCallback):
@@ -31,6 +32,13 @@ class CoreCheckerCallback(TrainerCallback):
         self.checker: Checker | None = None
         self._run = contextlib.ExitStack()
         self._step: contextlib.ExitStack | None = None
+        self._checkpoints = TrainerCheckpoints()
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if frame := _frame_of("__init__", inspect.currentframe()):
+            self._checkpoints.steer(frame.f_locals["self"], self)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -38,6 +46,9 @@ class CoreCheckerCallback(TrainerCallback):
         self._run.close()  # left open if an earlier train() died outside training_step
         self._step = None
         trainer = _trainer_in(inspect.currentframe())
+        if frame := _frame_of("train", inspect.currentframe()):
+            self._checkpoints.begin(trainer, frame.f_locals.get("resume_from_checkpoint"))
+            self._run.callback(self._checkpoints.stop)
         self.checker = self._run.enter_context(
             Checker(
                 kwargs["model"],
@@ -65,12 +76,18 @@ class CoreCheckerCallback(TrainerCallback):
         # Raising is the only way out: with should_training_stop the update is still applied.
         self._closing_on_error(self._end_step)()
 
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._closing_on_error(self._checkpoints.saved)()
+
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         with self._run:
             if self._step is not None:  # stopped between two micro-batches
                 self._end_step()
+            self._checkpoints.prune(final=True)
 
     def _end_step(self) -> None:
         step, self._step = self._step, None
@@ -115,14 +132,19 @@ def _counting(log: Callable[..., None], checker: Checker) -> Callable[..., None]
     return counting
 
 
-def _trainer_in(frame: FrameType | None) -> Trainer | None:
-    """The Trainer whose ``train`` is on this stack. Callbacks are not told."""
+def _frame_of(method: str, frame: FrameType | None) -> FrameType | None:
+    """The innermost call on this stack of this method of a Trainer. Callbacks are not told."""
     while frame is not None:
-        if frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), Trainer):
-            trainer: Trainer = frame.f_locals["self"]
-            return trainer
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), Trainer):
+            return frame
         frame = frame.f_back
     return None
+
+
+def _trainer_in(frame: FrameType | None) -> Trainer | None:
+    """The Trainer whose ``train`` is on this stack."""
+    frame = _frame_of("train", frame)
+    return frame.f_locals["self"] if frame else None
 
 
 def _has_left(trainer: Trainer | None) -> Callable[[], bool]:

@@ -1,0 +1,126 @@
+"""``corechecker checkpoints``."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.table import Table
+
+from corechecker.cli import terminal
+from corechecker.messages import printable
+
+if TYPE_CHECKING:
+    from corechecker.recovery.discovery import Checkpoint
+
+
+def _size(what: str) -> Any:
+    return typer.Option(min=1, help=f"Say whether a resume with {what} would work.")
+
+
+def checkpoints(
+    directory: Annotated[Path, typer.Argument(help="A folder of checkpoints, or one checkpoint.")],
+    world_size: Annotated[int | None, _size("this many ranks")] = None,
+    tp: Annotated[int | None, _size("this tensor-parallel size")] = None,
+    pp: Annotated[int | None, _size("this many pipeline stages")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Check the files' sizes only.")] = False,
+    as_json: terminal.JsonOption = False,
+) -> None:
+    """List checkpoints with their trust and integrity, and the one that a resume would take."""
+    # Imported here, because torch's checkpoint package would slow down every other command.
+    from corechecker.recovery import ResumeError, choice
+    from corechecker.recovery.team import Team
+
+    directory = directory.expanduser()
+    if not directory.is_dir():
+        raise terminal.UsageError(printable(f"{directory} is not a folder."))
+    try:
+        found = choice.candidates(directory, None)
+    except ResumeError as error:
+        raise terminal.UsageError(printable(str(error))) from error
+    found = [each.verified(Team(), read=not quick) for each in found]
+    chosen = next((each for each in found if not each.objection), None)
+    asked = bool(world_size or tp or pp)
+    rows = [
+        _row(each) | ({"fit": _fit(each, world_size, tp, pp)} if asked else {}) for each in found
+    ]
+    taken = rows[found.index(chosen)] if chosen else None
+    if as_json:
+        fields = {"resume_from": taken and taken["path"], "checkpoints": rows}
+        print(json.dumps({"format": "corechecker-checkpoints", "version": 1, **fields}, indent=1))
+    else:
+        _show(directory, rows, taken)
+    if any(each.suspicion or each.integrity == "damaged" for each in found):
+        raise typer.Exit(terminal.CORRUPTION)
+    works = taken is not None and (not asked or taken["fit"]["works"])
+    raise typer.Exit(terminal.CLEAN if works else terminal.COULD_NOT_CHECK)
+
+
+def _row(checkpoint: "Checkpoint") -> dict[str, Any]:
+    contents, manifest = checkpoint.contents, checkpoint.manifest
+    return {
+        "path": str(checkpoint.path),
+        "kind": contents.kind,
+        "step": contents.step,
+        "samples": contents.samples,
+        "global_batch": contents.global_batch,
+        "topology": contents.topology,
+        "trust": checkpoint.trust,
+        "integrity": checkpoint.integrity,
+        "problem": checkpoint.objection,
+        "record": dataclasses.asdict(manifest.record) if manifest else None,
+    }
+
+
+def _fit(
+    checkpoint: "Checkpoint", world_size: int | None, tp: int | None, pp: int | None
+) -> dict[str, Any]:
+    """A size that is not given stays as it was. ``works`` is None if that cannot be told."""
+    from corechecker.recovery import fit
+
+    contents, old = checkpoint.contents, checkpoint.contents.topology
+    tp, pp = tp or old.get("tensor_parallel", 1), pp or old.get("pipeline_parallel", 1)
+    world_size = world_size or old.get("world_size", tp * pp)
+    answer = {
+        "world_size": world_size,
+        "tp": tp,
+        "pp": pp,
+        "micro_batch": None,
+        "accumulation": None,
+    }
+    if problem := checkpoint.objection or fit.misfit(contents, world_size=world_size, tp=tp, pp=pp):
+        return answer | {"works": False, "reason": problem}
+    if unknowns := fit.unknowns(contents, tp=tp, pp=pp):
+        return answer | {"works": None, "reason": f"it does not record its {' or '.join(unknowns)}"}
+    micro_batch, accumulation = fit.split(contents, world_size // (tp * pp), None)
+    reason = f"with a micro-batch of {micro_batch} and an accumulation of {accumulation}"
+    sizes = {"micro_batch": micro_batch, "accumulation": accumulation}
+    return answer | sizes | {"works": True, "reason": reason}
+
+
+def _show(directory: Path, rows: list[dict[str, Any]], taken: dict[str, Any] | None) -> None:
+    out, lines = terminal.console(), []
+    table = Table("Checkpoint", "Kind", "Step", "Batch", "Ranks", "Trust", "Integrity", box=None)
+    table.columns[0].overflow = "fold"
+    for row in rows:
+        name, ranks = Path(row["path"]).name, row["topology"].get("world_size")
+        cells = name, row["kind"], row["step"], row["global_batch"], ranks, row["trust"]
+        texts = [printable("?" if cell is None else str(cell)) for cell in cells]
+        table.add_row(*texts, row["integrity"], style="red" if row["problem"] else None)
+        if row["problem"]:
+            lines.append(f"{name}: {row['problem']}.")
+        elif row["record"] and row["record"]["from_suspect"]:
+            lines.append(f"{name}: it descends from a suspect checkpoint, by the user's choice.")
+    if rows:
+        out.print(table)
+    if taken is None:
+        lines.append(f"There is no checkpoint to resume from in {directory}.")
+    else:
+        lines.append(f"A resume would take {taken['path']}.")
+        if fit := taken.get("fit"):
+            verdict = {True: "would work", False: "would not work", None: "may or may not work"}
+            where = f"{fit['world_size']} ranks with TP={fit['tp']} and PP={fit['pp']}"
+            lines.append(f"On {where} it {verdict[fit['works']]}: {fit['reason']}.")
+    for line in lines:
+        out.print(printable(line), soft_wrap=True)

@@ -1,0 +1,132 @@
+"""Finds the checkpoints in a folder by what they hold, and tells which are whole."""
+
+import contextlib
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from corechecker.recovery import files, foreign, manifest, marks, notes
+from corechecker.recovery.manifest import Contents, Manifest, Trust
+from corechecker.recovery.stored import NewerFormatError
+from corechecker.recovery.team import Team
+
+Integrity = Literal["whole", "unverified", "damaged", "unfinished", "unreadable"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    path: Path
+    contents: Contents
+    manifest: Manifest | None = None
+    suspicion: str | None = None
+    confirmed: bool = False
+    integrity: Integrity = "unverified"
+    flaw: str | None = None
+
+    @property
+    def trust(self) -> Trust:
+        if self.suspicion:
+            return "suspect"
+        return self.manifest.record.trust if self.manifest else "unknown"
+
+    @property
+    def objection(self) -> str | None:
+        """Why a resume passes over it, as far as is known yet."""
+        suspicion = self.suspicion and f"it is suspect: {self.suspicion}"
+        return self.flaw or suspicion or self.contents.lacks
+
+    @property
+    def at_risk(self) -> bool:
+        """Whether a finding may yet make it suspect."""
+        return self.manifest is not None and self.manifest.record.watched and not self.confirmed
+
+    def verified(self, team: Team, *, read: bool = True) -> "Checkpoint":
+        """With its files looked at, by all ranks together. Without ``read``, only their sizes."""
+        if self.flaw:
+            return self
+        if self.manifest:
+            flaw = files.damage(self.path, self.manifest.files, team, read=read)
+        else:
+            flaw = team.lead(lambda: foreign.damage(self.path, self.contents, read=read))
+        sound: Integrity = "whole" if read and self.manifest else "unverified"
+        return dataclasses.replace(self, flaw=flaw, integrity="damaged" if flaw else sound)
+
+
+def survey(directory: Path) -> list[Checkpoint]:
+    """The checkpoints in ``directory``, newest first, with none of their tensors read yet."""
+    folders: dict[Path, Path] = {}
+    for path in sorted(directory.iterdir(), key=lambda path: (path.is_symlink(), path)):
+        if os.path.isdir(path):
+            folders.setdefault(path.resolve(), path)  # a link such as "latest" is not one more
+    found = [each for each in map(examine, folders.values()) if each]
+    ordered = sorted(
+        (each for each in found if each.manifest),
+        key=lambda each: -each.manifest.saved_at if each.manifest else 0,
+    )
+    # Copying changes a file's time, so one with no manifest is placed by its step.
+    for each in sorted((each for each in found if not each.manifest), key=_step):
+        older = (at for at, other in enumerate(ordered) if _step(other) < _step(each))
+        ordered.insert(next(older, len(ordered)), each)
+    return ordered
+
+
+def examine(path: Path) -> Checkpoint | None:
+    """None if this folder is no checkpoint."""
+    try:
+        names = os.listdir(path)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        flaw = f"{path} cannot be read: {error.strerror}"
+        unknown = Contents(kind="torch", step=foreign.step_in_name(path))
+        found = Checkpoint(path=path, contents=unknown, integrity="unreadable", flaw=flaw)
+        return None if unknown.step is None else found  # such as lost+found
+    suspicion = marks.text_of(path, marks.SUSPECT)
+    if suspicion == "":
+        suspicion = "a finding came before the next clean checked step"
+    integrity: Integrity = "unverified"
+    problem = None
+    if manifest.NAME in names:
+        try:
+            ours = Manifest.read(path)
+        except ValueError as error:
+            newer = isinstance(error, NewerFormatError) or isinstance(error.__cause__, OSError)
+            integrity, problem = "unreadable" if newer else "damaged", str(error)
+        else:
+            if ours.record.trust == "suspect":
+                suspicion = "it was saved after a finding"
+            return Checkpoint(
+                path=path,
+                contents=ours.contents,
+                manifest=ours,
+                suspicion=suspicion,
+                confirmed=marks.CONFIRMED in names,
+            )
+    elif marks.UNFINISHED in names:
+        integrity, problem = "unfinished", f"its save did not finish: {manifest.NAME} is missing"
+    contents = foreign.recognise(path)
+    if contents is None and not (problem or suspicion):
+        return None
+    contents = contents or Contents(kind="torch", step=foreign.step_in_name(path))
+    return Checkpoint(
+        path=path,
+        contents=contents,
+        suspicion=suspicion or (None if problem else _noted(path, contents.step)),
+        integrity=integrity,
+        flaw=problem,
+    )
+
+
+def _noted(path: Path, step: int | None) -> str | None:
+    for file in sorted(path.parent.glob(notes.PATTERN)):
+        with contextlib.suppress(ValueError):
+            after = notes.Note.read(file).suspect_after
+            if after is not None and step is not None and step > after:
+                return f"it has no manifest, and {file} puts steps after {after} in doubt"
+    return None
+
+
+def _step(checkpoint: Checkpoint) -> int:
+    return -1 if checkpoint.contents.step is None else checkpoint.contents.step

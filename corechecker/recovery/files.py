@@ -1,0 +1,165 @@
+"""Digests of files, taken as they are written or read, and writes that outlast a crash."""
+
+import contextlib
+import errno
+import io
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from corechecker.recovery.errors import SaveError
+from corechecker.recovery.team import Team
+
+_CHUNK = 1 << 18  # small enough to be hashed while it is still in the processor's cache
+_MOST_NAMED = 3
+
+
+class Digest(NamedTuple):
+    bytes: int
+    xxh3_128: str
+
+
+Digests = dict[str, Digest]
+"""By the file's path within its checkpoint."""
+
+
+def _hasher() -> Any:
+    import xxhash
+
+    return xxhash.xxh3_128()
+
+
+class _DigestingWriter(io.BufferedWriter):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(io.FileIO(path, "wb"))
+        self.hasher, self.size = _hasher(), 0
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            written = super().write(data)
+        except OSError as error:
+            self.error = error  # torch.save replaces it by one that does not say what happened
+            raise
+        self.hasher.update(data)
+        self.size += written
+        return written
+
+
+class DigestingFileSystem(FileSystem):
+    """Digests what it writes into one folder. Nothing is read back, so the disk has no say."""
+
+    def __init__(self) -> None:
+        self.digests: Digests = {}
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:  # type: ignore[override]
+        assert mode == "wb"
+        stream = None
+        try:
+            with _DigestingWriter(path) as stream:
+                yield stream
+        except Exception as error:
+            cause = stream.error if stream is not None and stream.error else error
+            if isinstance(cause, OSError):
+                raise unwritable(path, cause) from error
+            raise
+        self.digests[Path(path).name] = Digest(stream.size, stream.hasher.hexdigest())
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        super().rename(path, new_path)
+        self.digests[Path(new_path).name] = self.digests.pop(Path(path).name)
+
+
+def unwritable(path: str | os.PathLike[str], error: OSError) -> SaveError:
+    return SaveError(f"{path} could not be written: {error.strerror or error}.")
+
+
+def write(path: Path, data: bytes) -> Digests:
+    """The file appears whole or not at all, and is on the disk when this returns."""
+    system, draft = DigestingFileSystem(), path.with_name(f"{path.name}.tmp")
+    try:
+        with system.create_stream(draft, "wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        system.rename(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    sync_folder(path.parent)
+    return system.digests
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot
+            raise unwritable(folder, error) from error
+    finally:
+        os.close(descriptor)
+
+
+def digest(path: Path) -> Digest:
+    hasher, size, buffer = _hasher(), 0, memoryview(bytearray(_CHUNK))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            hasher.update(buffer[:count])
+            size += count
+    return Digest(size, hasher.hexdigest())
+
+
+def digest_folder(folder: Path, team: Team, *, but: str) -> Digests:
+    """Of files that others wrote, except those whose names start with ``but``."""
+
+    def sizes() -> dict[str, int]:
+        paths = (p for p in folder.rglob("*") if p.is_file() and not p.name.startswith(but))
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+    mine = team.deal(lambda: _shares(sizes(), team.size))
+    return team.combine(lambda: {name: digest(folder / name) for name in mine}, merged)
+
+
+def merged(parts: list[Digests]) -> Digests:
+    return {name: found for part in parts for name, found in part.items()}
+
+
+def damage(folder: Path, expected: Mapping[str, Digest], team: Team, *, read: bool) -> str | None:
+    """What is wrong with the files, if anything. Without ``read`` only their sizes count."""
+    mine = _shares({name: each.bytes for name, each in expected.items()}, team.size)[team.rank]
+    return team.combine(
+        lambda: [flaw(folder / name, expected[name], read=read) for name in mine],
+        lambda parts: listed([text for part in parts for text in part if text]),
+    )
+
+
+def flaw(path: Path, expected: Digest, *, read: bool) -> str | None:
+    try:
+        if not path.is_file():
+            return f"{path} is missing"
+        with path.open("rb") as file:  # opening makes a network file system ask its server
+            size = os.fstat(file.fileno()).st_size
+        if size != expected.bytes:
+            word = "short" if size < expected.bytes else "long"
+            return f"{path} is too {word}: it has {size} bytes, not {expected.bytes}"
+        if read and digest(path) != expected:
+            return f"{path} has changed since it was saved: its digest differs"
+    except OSError as error:
+        return f"{path} cannot be read: {error.strerror}"
+    return None
+
+
+def listed(texts: list[str]) -> str | None:
+    more = len(texts) - _MOST_NAMED
+    return "; ".join(sorted(texts)[:_MOST_NAMED] + [f"and {more} more"] * (more > 0)) or None
+
+
+def _shares(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
+    """Deals the files out, the largest first, so that the ranks read about as much."""
+    names = sorted(sizes, key=lambda name: (-sizes[name], name))
+    return [names[rank::ranks] for rank in range(ranks)]

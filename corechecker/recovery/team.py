@@ -1,0 +1,84 @@
+"""Work that all ranks do together, so that a failure on one is raised on all and none hangs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from corechecker.ranks import is_distributed, this_rank
+from corechecker.recovery.errors import ResumeError, SaveError
+
+Part = TypeVar("Part")
+Whole = TypeVar("Whole")
+
+# An arbitrary exception may not survive pickling, so other ranks get the first of these that fits.
+_KINDS = (ResumeError, SaveError, OSError, ValueError, TypeError)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    rank: int
+    kind: type[Exception]
+    message: str
+
+
+class Team:
+    """All ranks, or this process alone. Rank 0 leads, and only it hears from every rank."""
+
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        self.group = group
+        self.rank = this_rank()
+        self.size = dist.get_world_size() if is_distributed() else 1
+        self._error: Exception | None = None
+
+    def each(self, work: Callable[[], Part]) -> Part:
+        """This rank's result, once every rank has one."""
+        results: list[Part] = []
+        self.combine(lambda: results.append(work()), lambda _: None)
+        return results[0]
+
+    def lead(self, work: Callable[[], Whole]) -> Whole:
+        """The leader's result. It starts when all ranks have come this far."""
+        return self.combine(lambda: None, lambda _: work())
+
+    def combine(self, work: Callable[[], Part], merge: Callable[[list[Part]], Whole]) -> Whole:
+        """What the leader merged from every rank's result."""
+        if self.size == 1:
+            return merge([work()])
+        parts: list[Any] = [None] * self.size
+        leading = self.rank == 0
+        dist.gather_object(self._attempt(work), parts if leading else None, 0, self.group)
+        box: list[Any] = [next((part for part in parts if isinstance(part, _Failure)), None)]
+        if leading and box[0] is None:
+            box[0] = self._attempt(lambda: merge(parts))
+        dist.broadcast_object_list(box, 0, self.group)
+        whole: Whole = self._unless_failed(box[0])
+        return whole
+
+    def deal(self, make: Callable[[], Sequence[Part]]) -> Part:
+        """This rank's item of the list that the leader made."""
+        if self.size == 1:
+            return make()[0]
+        parts = self._attempt(make) if self.rank == 0 else None
+        if isinstance(parts, _Failure):
+            parts = [parts] * self.size
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, parts, 0, self.group)
+        part: Part = self._unless_failed(box[0])
+        return part
+
+    def _attempt(self, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except Exception as error:
+            self._error = error
+            kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+            return _Failure(self.rank, kind or RuntimeError, str(error) if kind else repr(error))
+
+    def _unless_failed(self, result: Any) -> Any:
+        cause, self._error = self._error, None
+        if isinstance(result, _Failure):
+            where = f" (on rank {result.rank})" if result.rank else ""
+            raise result.kind(result.message + where) from cause
+        return result

@@ -1,0 +1,311 @@
+"""Saves and loads a model and its optimizer through torch.distributed.checkpoint.
+
+The optimizer's state is read and rebuilt here, since torch's helpers take a step with a fresh
+optimizer, and drop its state in silence if a gradient is set.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from corechecker.recovery import files, foreign
+from corechecker.recovery.companions import Stateful, pack, unpack
+from corechecker.recovery.errors import ResumeError, SaveError
+from corechecker.recovery.manifest import Kind
+from corechecker.recovery.team import Team
+
+_MODEL, _STATE, _SETTINGS = "model.", "optimizer.state.", "optimizer.settings."
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_NOT_DATA = ("tp", "mp", "cp", "sp", "pp", "tensor", "model", "context", "pipe")
+
+
+class TorchState:
+    kind: Kind = "torch"
+    writes_in_thread = True
+
+    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[Any]) -> None:
+        for optimizer in optimizers:
+            if not isinstance(optimizer, torch.optim.Optimizer):
+                raise TypeError(f"The optimizer must be torch's, not {type(optimizer).__name__}.")
+        parts = [part for module in modules for part in module.modules()]
+        if any(isinstance(part, FullyShardedDataParallel) for part in parts) or any(
+            hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers
+        ):
+            raise TypeError(
+                "FullyShardedDataParallel and ZeroRedundancyOptimizer hide how their state is "
+                "sharded. Use fully_shard, or save with other code and call Checkpoints.adopt()."
+            )
+        self._modules, self._optimizers, self._parts = modules, optimizers, parts
+        # First, because it makes FSDP put back the parameters that a forward pass left gathered.
+        self._weights = [get_model_state_dict(module) for module in modules]
+        self._names = {p: name for module in modules for name, p in _parameters(module)}
+        if any(p not in self._names for optimizer in optimizers for p in _owned(optimizer)):
+            raise ValueError(
+                "The optimizer has a parameter that is not the model's. Make the optimizer after "
+                "sharding the model, and put anything else that is trained in the model too."
+            )
+        if any(parameter.is_meta for parameter in self._names):
+            raise ValueError("The model is on the meta device. Call model.to_empty() first.")
+
+    def topology(self, world_size: int) -> dict[str, int]:
+        return {"world_size": world_size, "data_parallel": self._data_parallel(world_size)}
+
+    def dimensions(self) -> dict[str, int]:
+        configs = (vars(part).get("config") for part in self._parts)
+        found = (foreign.dimensions(getattr(config, "__dict__", {})) for config in configs)
+        return next(filter(None, found), {})
+
+    def companions(self, given: dict[str, Stateful]) -> dict[str, Stateful]:
+        return given
+
+    def begin_save(
+        self, folder: Path, team: Team, *, asynchronous: bool
+    ) -> Callable[[Team], files.Digests]:
+        writer, system = dcp.FileSystemWriter(folder), files.DigestingFileSystem()
+        writer.fs = system
+        state = team.each(lambda: writer.stage(self._state()) if asynchronous else self._state())
+        _hush()
+
+        def finish(team: Team) -> files.Digests:
+            with failing_as(SaveError):
+                dcp.save(state, storage_writer=writer, process_group=team.group)
+            return team.combine(lambda: system.digests, files.merged)
+
+        return finish
+
+    def begin_load(self, folder: Path, team: Team) -> Callable[[], None]:
+        """Refuses what does not fit. Only the function that it returns changes anything."""
+        _hush()
+        saved = team.each(lambda: dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+        weights = self._flat_weights()
+        names = [self._names[p] for optimizer in self._optimizers for p in _owned(optimizer)]
+        packed: dict[str, Any] = {_SETTINGS + name: b"" for name in names}
+        check_fit(
+            folder,
+            team,
+            wanted={key: _form(value) for key, value in (weights | packed).items()},
+            saved={
+                key: (tuple(each.size), each.properties.dtype) if hasattr(each, "size") else None
+                for key, each in saved.items()
+                if not key.startswith(_STATE)
+            },
+        )
+        _load(packed, folder)
+        settings = {name: unpack(packed[_SETTINGS + name]) for name in names}
+        groups = team.each(lambda: [self._groups(o, settings, folder) for o in self._optimizers])
+
+        def load() -> None:
+            tensors = weights | team.each(lambda: dict(self._room(settings, saved)))
+            _load(tensors, folder)
+            team.each(lambda: self._install(tensors, settings, groups))
+
+        return load
+
+    def _flat_weights(self) -> dict[str, Any]:
+        """What is not a tensor, such as a module's extra state, is kept in one piece."""
+        return {
+            _MODEL + name: value if _is_weight(name, value) else pack(value)
+            for weights in self._weights
+            for name, value in weights.items()
+        }
+
+    def _state(self) -> dict[str, Any]:
+        """Everything goes by a parameter's name, so that pipeline stages may be cut anew."""
+        state = self._flat_weights()
+        for optimizer in self._optimizers:
+            whole = optimizer.state_dict()
+            for group, packed in zip(optimizer.param_groups, whole["param_groups"], strict=True):
+                options = {k: v for k, v in packed.items() if k not in ("params", "param_names")}
+                for parameter, index in zip(group["params"], packed["params"], strict=True):
+                    name, own = self._names[parameter], whole["state"].get(index, {})
+                    tensors = {k: v for k, v in own.items() if isinstance(v, torch.Tensor)}
+                    others = {k: v for k, v in own.items() if k not in tensors}
+                    if _holds_shards(others):
+                        raise TypeError(f"The optimizer nests sharded tensors for {name}.")
+                    state |= {f"{_STATE}{name}.{key}": value for key, value in tensors.items()}
+                    state[_SETTINGS + name] = pack(
+                        {
+                            "optimizer": _class_name(optimizer),
+                            "group": options,
+                            "sharded": {k: isinstance(v, DTensor) for k, v in tensors.items()},
+                            "others": others,
+                        }
+                    )
+        return state
+
+    def _groups(
+        self, optimizer: Any, settings: Mapping[str, Any], folder: Path
+    ) -> list[dict[str, Any]]:
+        """The optimizer's groups with their saved options, as ``load_state_dict`` takes them."""
+        groups: list[dict[str, Any]] = optimizer.state_dict()["param_groups"]
+        for group, packed in zip(optimizer.param_groups, groups, strict=True):
+            names = [self._names[parameter] for parameter in group["params"]]
+            for name in names:
+                if (theirs := settings[name]["optimizer"]) != (ours := _class_name(optimizer)):
+                    raise ResumeError(f"{folder} was saved with {theirs} for {name}, not {ours}.")
+                if repr(settings[name]["group"]) != repr(settings[names[0]]["group"]):
+                    raise ResumeError(
+                        f"{names[0]} and {name} share a parameter group, but have different "
+                        f"options in {folder}. Group the parameters as the saving run did."
+                    )
+            for key, value in settings[names[0]]["group"].items() if names else ():
+                both = isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor)
+                packed[key] = value.to(group[key].device) if both else value
+        return groups
+
+    def _room(
+        self, settings: Mapping[str, Any], saved: Mapping[str, Any]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Tensors to load the optimizer's state into: its own where it has them, to save memory."""
+        for optimizer in self._optimizers:
+            for parameter in _owned(optimizer):
+                name = self._names[parameter]
+                for key in settings[name]["sharded"]:
+                    stored = saved[full := f"{_STATE}{name}.{key}"]
+                    size, dtype = stored.size, stored.properties.dtype
+                    present = optimizer.state.get(parameter, {}).get(key)
+                    if _form(present) == (tuple(size), dtype):
+                        yield full, present
+                    elif size == parameter.shape and key != "step":
+                        yield full, torch.empty_like(parameter, dtype=dtype)
+                    else:
+                        yield full, torch.empty(size, dtype=dtype)
+
+    def _install(
+        self, tensors: Mapping[str, Any], settings: Mapping[str, Any], groups: list[Any]
+    ) -> None:
+        for module, weights in zip(self._modules, self._weights, strict=True):
+            loaded = {
+                name: value if _is_weight(name, value) else unpack(tensors[_MODEL + name])
+                for name, value in weights.items()
+            }
+            set_model_state_dict(module, loaded, options=StateDictOptions(strict=False))
+        for optimizer, own_groups in zip(self._optimizers, groups, strict=True):
+            state = {}
+            indices = [index for group in own_groups for index in group["params"]]
+            for parameter, index in zip(_owned(optimizer), indices, strict=True):
+                name = self._names[parameter]
+                own = dict(settings[name]["others"])
+                for key, sharded in settings[name]["sharded"].items():
+                    own[key] = value = tensors[f"{_STATE}{name}.{key}"]
+                    spread = isinstance(parameter, DTensor) and (sharded or value.dim())
+                    if spread and not isinstance(value, DTensor):  # such as Adafactor's row means
+                        own[key] = distribute_tensor(
+                            value, parameter.device_mesh, src_data_rank=None
+                        )
+                if own:
+                    state[index] = own
+            whole = {**optimizer.state_dict(), "state": state, "param_groups": own_groups}
+            optimizer.load_state_dict(whole)
+
+    def _data_parallel(self, world_size: int) -> int:
+        for part in self._parts:
+            if isinstance(part, DistributedDataParallel):
+                return int(part.process_group.size())
+        meshes = {p.device_mesh for p in self._names if isinstance(p, DTensor)}
+        if not meshes:
+            return world_size
+        if not any(isinstance(part, FSDPModule) for part in self._parts):
+            return world_size // max(mesh.size() for mesh in meshes)
+        return max(
+            math.prod(
+                size
+                for size, name in zip(m.shape, m.mesh_dim_names or [""] * m.ndim, strict=True)
+                if not name.lower().startswith(_NOT_DATA)
+            )
+            for m in meshes
+        )
+
+
+Form = tuple[tuple[int, ...], torch.dtype] | None
+"""A tensor's whole shape and its dtype. None for anything else."""
+
+
+def check_fit(
+    folder: Path, team: Team, *, wanted: Mapping[str, Form], saved: Mapping[str, Form]
+) -> None:
+    """Refuses unless the ranks, between them, want just what was saved."""
+
+    def compare() -> set[str]:
+        for key, form in wanted.items():
+            if key not in saved:
+                raise ResumeError(f"{folder} does not fit: it holds nothing for {key}.")
+            if form != saved[key]:
+                raise ResumeError(
+                    f"{folder} does not fit: {key} is {saved[key]} there, and {form} here."
+                )
+        return set(saved.keys() - wanted.keys())
+
+    if spare := team.combine(compare, lambda parts: files.listed(list(set.intersection(*parts)))):
+        raise ResumeError(f"{folder} does not fit: this run has no place for {spare}.")
+
+
+@contextlib.contextmanager
+def failing_as(kind: type[Exception]) -> Iterator[None]:
+    """torch raises one rank's failure on all, but as a BaseException full of tracebacks."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        if not isinstance(cause, Exception):
+            raise cause from None
+        text = str(cause) if isinstance(cause, OSError) else repr(cause)
+        raise kind(text + (f" (on rank {rank})" if rank else "")) from error
+
+
+def _load(state: dict[str, Any], folder: Path) -> None:
+    with failing_as(ResumeError):
+        dcp.load(state, storage_reader=dcp.FileSystemReader(folder))
+
+
+def _hush() -> None:
+    """Not in a catch_warnings block, which is not safe while another thread saves."""
+    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
+
+
+def _form(value: object) -> Form:
+    return (tuple(value.shape), value.dtype) if isinstance(value, torch.Tensor) else None
+
+
+def _is_weight(name: str, value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+
+
+def _owned(optimizer: Any) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _class_name(optimizer: Any) -> str:
+    return type(getattr(optimizer, "optimizer", optimizer)).__name__  # Accelerate wraps it
+
+
+def _parameters(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Parameter]]:
+    """Named as if DDP, compilation and activation checkpointing had wrapped nothing."""
+    found = [(prefix + name, each) for name, each in module.named_parameters(recurse=False)]
+    for name, child in module.named_children():
+        wrapped = name in _WRAPPED or isinstance(module, DistributedDataParallel)
+        found += _parameters(child, prefix if wrapped else f"{prefix}{name}.")
+    return found
+
+
+def _holds_shards(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_shards, value))
+    return isinstance(value, DTensor)

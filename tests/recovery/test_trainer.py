@@ -1,0 +1,126 @@
+"""The Trainer's checkpoints, through the callback."""
+
+import contextlib
+import json
+import shutil
+
+import pytest
+import transformers
+
+from corechecker import CorruptionError
+from corechecker.faults import inject
+from corechecker.hf_patches import CoreCheckerCallback
+from corechecker.recovery import ResumeError, manifest
+from corechecker.recovery.manifest import Manifest
+from tests.models import same_weights, tiny, tokens
+from tests.recovery.support import FAULT, command, flip, trusts
+from tests.test_callback import After
+
+
+def trainer_in(folder, *callbacks, **options):
+    arguments = {
+        "max_steps": 4,
+        "save_steps": 1,
+        "per_device_train_batch_size": 4,
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    return transformers.Trainer(
+        model=tiny(layers=1),
+        args=transformers.TrainingArguments(folder, **arguments | options),
+        train_dataset=[{"input_ids": row, "labels": row} for row in tokens(shape=(10, 32))],
+        callbacks=list(callbacks),
+    )
+
+
+def faulty_run(folder, after, on_fault, **options):
+    with contextlib.ExitStack() as faults:
+        turn_faulty = After(after, lambda: faults.enter_context(inject(FAULT)))
+        trainer = trainer_in(folder, CoreCheckerCallback(on_fault=on_fault), turn_faulty, **options)
+        with pytest.raises(CorruptionError) if on_fault == "raise" else contextlib.nullcontext():
+            trainer.train()
+    return trainer
+
+
+@pytest.fixture(scope="module")
+def stopped_once(tmp_path_factory):
+    faulty_run(folder := tmp_path_factory.mktemp("stopped"), 3, "raise")
+    return folder
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    """Checkpoints 1 to 3 of a run that a finding stopped in its fourth step."""
+    return shutil.copytree(stopped_once, tmp_path / "out")
+
+
+def test_a_resume_passes_over_the_suspect_and_the_damaged_and_ends_as_a_healthy_run(
+    stopped, tmp_path, caplog
+):
+    assert trusts(stopped) == [(1, "checked"), (2, "checked"), (3, "suspect")]
+    assert Manifest.read(stopped / "checkpoint-3").contents.samples == 10
+    (stopped / "checkpoint-2" / "optimizer.pt").unlink()
+    resumed = trainer_in(stopped, CoreCheckerCallback())
+    resumed.train(resume_from_checkpoint=True)
+    assert "checkpoint-3: it is suspect" in caplog.text
+    assert "checkpoint-2/optimizer.pt is missing" in caplog.text
+    assert "resumes at step 1" in caplog.text
+    assert trusts(stopped) == [(step, "checked") for step in (1, 2, 3, 4)]
+
+    healthy = trainer_in(tmp_path / "healthy", CoreCheckerCallback(), save_total_limit=1)
+    healthy.train()
+    assert same_weights(resumed.model, healthy.model)
+    assert trusts(tmp_path / "healthy") == [(4, "checked")]
+    assert healthy.args.save_total_limit == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted", "message"),
+    [
+        ({"per_device_train_batch_size": 2}, True, "micro-batch of 2 and an accumulation of 2"),
+        ({}, "checkpoint-3", "it is suspect"),
+        ({}, "checkpoint-1", "model.safetensors has changed"),
+        ({}, "checkpoint-9", "does not exist"),
+    ],
+)
+def test_a_refusal_comes_before_anything_is_loaded(stopped, options, wanted, message):
+    flip(stopped / "checkpoint-1" / "model.safetensors")
+    trainer = trainer_in(stopped, CoreCheckerCallback(), **options)
+    with pytest.raises(ResumeError, match=message):
+        trainer.train(resume_from_checkpoint=wanted is True or str(stopped / wanted))
+    assert same_weights(trainer.model, tiny(layers=1))
+
+
+def test_a_callback_that_was_added_later_can_still_refuse(stopped):
+    trainer = trainer_in(stopped)
+    trainer.add_callback(CoreCheckerCallback())
+    with pytest.raises(ResumeError, match="checkpoint-3: it is suspect"):
+        trainer.train(resume_from_checkpoint=True)
+
+
+def test_rotation_spares_the_last_trustworthy_checkpoint(tmp_path):
+    trainer = faulty_run(tmp_path, 2, "continue", save_total_limit=1)
+    assert trusts(tmp_path) == [(1, "checked"), (4, "suspect")]
+    assert trainer.args.save_total_limit == 1
+    (tmp_path / "checkpoint-4" / manifest.NAME).unlink()  # as if killed just before it
+    assert trusts(tmp_path) == [(1, "checked"), (4, "suspect")]
+
+
+def test_checkpoints_from_before_the_callback_are_listed_and_resumed(tmp_path):
+    trainer_in(tmp_path, max_steps=5).train()
+    (tmp_path / "checkpoint-5" / "trainer_state.json").unlink()
+    (tmp_path / "checkpoint-4" / "optimizer.pt").unlink()
+    flip(tmp_path / "checkpoint-3" / "optimizer.pt")
+    (weights := tmp_path / "checkpoint-2" / "model.safetensors").write_bytes(
+        weights.read_bytes()[:-9]
+    )
+    status, out, _ = command("checkpoints", tmp_path, "--world-size", 2, "--json")
+    rows = json.loads(out)["checkpoints"]
+    named = ["trainer_state.json", "optimizer.pt is missing", "optimizer.pt is dam", "safetensors"]
+    assert all(name in row["problem"] for name, row in zip(named, rows[:4], strict=True))
+    assert (status, rows[4]["trust"], rows[4]["integrity"]) == (1, "unknown", "unverified")
+    assert (rows[4]["global_batch"], rows[4]["fit"]["micro_batch"]) == (4, 2)
+
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
+    trainer_in(tmp_path, CoreCheckerCallback(), **options).train(resume_from_checkpoint=True)
+    assert Manifest.read(tmp_path / "checkpoint-2").record.trust == "sampled"
