@@ -8,6 +8,7 @@ import torch
 
 from corechecker.devices import Device, open_device
 from corechecker.devices.arithmetic import operand
+from corechecker.devices.fingerprints import fingerprint
 from corechecker.errors import CheckError
 from corechecker.intercept.overrides import bypassed
 from corechecker.records.fault import Fault, arm
@@ -24,7 +25,7 @@ PLANTINGS = 8
 @dataclass(frozen=True)
 class Result:
     test: str
-    precision: Precision
+    precision: Precision | None
     failure: str | None
 
 
@@ -32,13 +33,21 @@ class _FailureError(Exception):
     pass
 
 
-def run(where: torch.device, precision: Precision) -> list[Result]:
-    """All tests of one precision. They leave torch's random state as it was."""
+def run(where: torch.device, precision: Precision | None) -> list[Result]:
+    """All tests of one precision's GEMMs, or with None that of the fingerprints.
+
+    They leave torch's random state as it was.
+    """
     results = []
+    tests: dict[str, Callable[[Device], None]] = (
+        {"equal tensors match, and a flipped bit does not": _fingerprints_tell}
+        if precision is None
+        else {name: functools.partial(test, precision=precision) for name, test in _TESTS.items()}
+    )
     with bypassed(), torch.no_grad(), torch.autocast(where.type, enabled=False):
-        for name, test in _TESTS.items():
+        for name, test in tests.items():
             try:
-                test(open_device(where), precision)
+                test(open_device(where))
                 results.append(Result(name, precision, None))
             except (CheckError, torch.OutOfMemoryError):
                 raise
@@ -49,18 +58,19 @@ def run(where: torch.device, precision: Precision) -> list[Result]:
     return results
 
 
-def require(where: torch.device, precision: Precision) -> None:
+def require(where: torch.device, precision: Precision | None) -> None:
     """Runs the tests on the first use of a precision on a GPU, and raises if they ever failed."""
     if failures := _failures(where, precision):
         raise CheckError(
-            f"The {precision} self-test failed on {where}, so nothing is trained on corechecker's "
-            f"kernels there. {failures} Run `corechecker selftest` on another GPU of the same "
-            "kind. If it passes there, this GPU is faulty. If not, report its output as a bug."
+            f"The {precision or 'fingerprint'} self-test failed on {where}, so nothing is trained "
+            f"on corechecker's kernels there. {failures} Run `corechecker selftest` on another GPU "
+            "of the same kind. If it passes there, this GPU is faulty. If not, report its output "
+            "as a bug."
         )
 
 
 @functools.cache
-def _failures(where: torch.device, precision: Precision) -> str:
+def _failures(where: torch.device, precision: Precision | None) -> str:
     return " ".join(f'"{r.test}": {r.failure}.' for r in run(where, precision) if r.failure)
 
 
@@ -139,7 +149,23 @@ def _fault_is_repaired(device: Device, precision: Precision) -> None:
     raise _FailureError("no planted fault was found")
 
 
-_TESTS: dict[str, Callable[[Device, Precision], None]] = {
+def _fingerprints_tell(device: Device) -> None:
+    """In each way that the kernels read a tensor: flat, by words, and element by element."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randint(2**15, (99, 72), generator=generator, dtype=torch.int16, device="cpu")
+    flat = values.to(device.torch_device)
+    expected = int(fingerprint(flat))
+    for tensor in flat, flat.repeat(1, 2)[:, :72], flat.T.contiguous().T:
+        for place in (0, 0), (-1, -1):
+            if int(fingerprint(tensor)) != expected:
+                raise _FailureError(f"equal tensors differ with strides {tensor.stride()}")
+            tensor[place] ^= 1
+            if int(fingerprint(tensor)) == expected:
+                raise _FailureError(f"a flipped bit is missed with strides {tensor.stride()}")
+            tensor[place] ^= 1
+
+
+_TESTS: dict[str, Callable[..., None]] = {
     "products match torch": _products_match,
     "product and replay agree bit for bit": _replays_agree,
     "a planted fault is found and repaired": _fault_is_repaired,

@@ -17,10 +17,10 @@ def selftest(device: terminal.DeviceOption = "auto", as_json: terminal.JsonOptio
     places = terminal.choose_devices(device)
     devices: list[dict[str, Any]] = []
     with terminal.progress_bar() as bar:
-        task = bar.add_task("Self-test", total=len(places) * len(DTYPES))
+        task = bar.add_task("Self-test", total=len(places) * (1 + len(DTYPES)))
         for where in places:
             opened, results = open_device(where), []
-            for precision in DTYPES:
+            for precision in None, *DTYPES:
                 results += [dataclasses.asdict(result) for result in run(where, precision)]
                 bar.advance(task)
             devices.append(
@@ -45,7 +45,7 @@ def _show(devices: list[dict[str, Any]], passed: bool) -> None:
     for entry in devices:
         out.print(f"{entry['name']} ({entry['device']})", style="bold")
         for result in entry["results"]:
-            line = f"{result['precision']}: {result['test']}"
+            line = f"{result['precision'] or 'fingerprints'}: {result['test']}"
             if result["failure"]:
                 out.print(f"  FAILED {line}: {result['failure']}", style="red")
             else:

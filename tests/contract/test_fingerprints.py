@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corechecker.checks import selftest
 from corechecker.devices.fingerprints import fingerprint
 from tests.conftest import INTERPRETED
 
@@ -105,6 +106,20 @@ def test_a_tensor_without_plain_memory_is_refused(where):
     for tensor in freed, torch.ones(2, device="meta"), torch.eye(2, device=where).to_sparse():
         with pytest.raises(ValueError, match="fingerprint"):
             fingerprint(tensor)
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "complaint"),
+    [
+        (fingerprint, None),
+        (lambda x: 0, "a flipped bit"),
+        (lambda x: x.stride(0) + x.sum(), "equal"),
+    ],
+)
+def test_the_selftest(where, monkeypatch, stand_in, complaint):
+    monkeypatch.setattr(selftest, "fingerprint", stand_in)
+    (result,) = selftest.run(where, None)
+    assert result.failure.startswith(complaint) if complaint else result.failure is None
 
 
 def test_offsets_beyond_32_bits(where, tmp_path):
