@@ -10,10 +10,12 @@ from corechecker.kernels.fingerprint import PIECE, fingerprint
 from corechecker.kernels.geometry import Tile, part_of, tile_at
 from corechecker.kernels.injection import ACCUMULATOR, corrupt
 from corechecker.kernels.layout import Board, Matrix, Problem, Scratch
-from corechecker.kernels.numerics import widen
+from corechecker.kernels.numerics import INTERPRETED, widen
 from corechecker.kernels.product import accumulate, describe_operands, write
 
 WIPE = tl.constexpr(2048)
+SLIVER = tl.constexpr(32 if INTERPRETED else 1)
+"""Rows measured at a time. A dissent is rare, so few registers matter more than speed."""
 
 
 @triton.jit
@@ -114,11 +116,11 @@ def store_error(cell: tl.tensor, gap: tl.tensor, sizes: tl.tensor) -> None:
 @triton.jit
 def measure_dissent(desk: Matrix, p: Problem, t: Tile, seat: tl.tensor, V: tl.constexpr) -> None:
     """Fills in the seat's two errors. The twin of ``devices.arithmetic.error_of``."""
-    gaps = tl.full((PIECE, V.columns), 0, tl.float32)
+    gaps = tl.full((SLIVER, V.columns), 0, tl.float32)
     own_sizes, stored_sizes = gaps, gaps
-    for first in range(0, V.rows, PIECE):
-        on_desk, inside = part_of(desk, p, t, first, 0, PIECE, V.columns)
-        in_memory, inside = part_of(p.out, p, t, first, 0, PIECE, V.columns)
+    for first in range(0, V.rows, SLIVER):
+        on_desk, inside = part_of(desk, p, t, first, 0, SLIVER, V.columns)
+        in_memory, inside = part_of(p.out, p, t, first, 0, SLIVER, V.columns)
         own = widen(tl.load(on_desk, mask=inside, other=0.0, cache_modifier=".cg"))
         stored = widen(tl.load(in_memory, mask=inside, other=0.0, cache_modifier=".cg"))
         apart = tl.abs(own - stored)
