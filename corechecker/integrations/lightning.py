@@ -62,8 +62,9 @@ class CoreCheckerCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._waiting.close()
-        if self._step is None and trainer.log_every_n_steps:
-            self._log(trainer, every=trainer.log_every_n_steps)
+        every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if self._step is None and every:
+            self._log(trainer, every)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # What is still open fed no update, and the summary tells if it could not be checked.

@@ -120,9 +120,15 @@ def _search(folder: Path, notes: Notes) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         notes.add(Path(error.filename), f"cannot be read: {error.strerror}.", damage=True)
 
-    for parent, _, names in os.walk(folder, onerror=unreadable):
+    visited: set[str] = set()
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders.sort()
         for path in (Path(parent, name) for name in sorted(names)):
-            if fnmatch.fnmatch(path.name, "events-*-rank*.jsonl"):
+            if fnmatch.fnmatch(path.name, "events-*-rank*.jsonl*"):  # also if zipped, to say so
                 yield path
             elif path.suffix in (".json", ".jsonl") and path.is_file():
                 try:

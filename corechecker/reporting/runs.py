@@ -28,6 +28,7 @@ class Run:
     met: bool = False
     """Its ranks have agreed on ``id``, which they do in their first checked step."""
 
+    is_copy: bool = False
     ranks: set[int] = field(default_factory=set)
     members: range | list[int] = range(0)
     options: dict[str, Any] = field(default_factory=dict)

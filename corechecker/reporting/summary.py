@@ -133,7 +133,7 @@ def summarise(paths: Iterable[str | os.PathLike[str]]) -> Summary:
     """
     merger = _Merger()
     files = reader.find(paths, merger.notes)
-    # Of two accounts of the same steps the first is kept: so logs first, and long before short.
+    # Of two accounts of the same steps the first is kept, so the fuller ones go first.
     for file in sorted(files, key=lambda file: (file.suffix != ".jsonl", -_size(file))):
         merger.read(file)
     runs = sorted(merger.runs.values(), key=lambda run: run.started or "", reverse=True)
@@ -157,30 +157,37 @@ class _Merger:
         self.notes = reader.Notes()
         self.runs: dict[str, Run] = {}
         self.gpus: dict[str, Gpu] = {}
-        self._logs: set[str] = set()
+        self._events_read: dict[str, int] = {}
         self._first_findings: set[str] = set()
         self._examples = 0
 
     def read(self, file: Path) -> None:
         log: Run | None = None
         start: Event = {}
+        seen = 0
         for event in reader.read(file, self.notes):
-            if event["event"] == "start":
-                self._keep(log)
-                log, start = Run.from_start(event, str(file)), event
-                if not self._is_new(log, file):
-                    log = None
-            elif event["event"] == "report":
+            if event["event"] == "report":
                 self._add_report(event, file)
+            elif event["event"] == "start":
+                self._keep(log)
+                log, start, seen = Run.from_start(event, str(file)), event, 0
+                if not self._is_new(log, file):
+                    log.is_copy, log.unfinished = True, 0
             elif log is not None:
-                self._add(event, log, start)
+                seen += 1
+                # Of a copy, only what goes beyond the other file is news.
+                if seen > self._events_read[start["log"]]:
+                    self._events_read[start["log"]] = seen
+                    self._add(event, log, start)
+                elif event["event"] == "run":
+                    self._add(event, log, start)
         self._keep(log)
 
     def _is_new(self, log: Run, file: Path) -> bool:
-        if log.id in self._logs:
+        if log.id in self._events_read:
             self.notes.add(file, "is a copy of another file, and is counted once.")
             return False
-        self._logs.add(log.id)
+        self._events_read[log.id] = 0
         return True
 
     def _add(self, event: Event, log: Run, start: Event) -> None:
@@ -246,7 +253,7 @@ class _Merger:
         return gpu
 
     def _keep(self, log: Run | None) -> None:
-        if log is None:
+        if log is None or (log.is_copy and not log.met and log.verdict != CORRUPTION):
             return
         # Ranks that never met have no id in common. They are taken together, not as a run each.
         alone = log.met or not log.members[1:2] or log.verdict == CORRUPTION

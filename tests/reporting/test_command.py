@@ -1,6 +1,7 @@
 """``corechecker report``, on the logs of real runs and on what becomes of such files."""
 
 import contextlib
+import gzip
 import json
 import shutil
 import sys
@@ -96,6 +97,18 @@ def test_a_fault_is_a_one_off_until_it_comes_again(report, tmp_path):
     assert "Recurring: 2 findings in 2 runs." in out
 
 
+def test_neither_an_older_copy_nor_a_link_hides_a_finding(faulty, tmp_path):
+    folder, own = faulty
+    lines = log_in(folder).read_text().splitlines(keepends=True)
+    (tmp_path / "first line.jsonl").write_text(lines[0])
+    (tmp_path / "older but larger.jsonl").write_text("".join(lines[:4]) + "\n" * 10**5)
+    (tmp_path / "node").symlink_to(folder)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (only,) = summarise([tmp_path]).runs
+    assert (only.findings, only.last_clean_step) == (own.findings_total, 2)
+    assert only.gemms_checked == own.gemms_checked
+
+
 def four_ranks(folder):
     model = small_model()
     with corechecker.protect(model, run_dir=folder, replicas_every=0) as checker:
@@ -169,7 +182,10 @@ def test_what_was_not_checked_or_cannot_be_read_is_never_clean(report, healthy, 
     run(tmp_path / "idle", steps=0)
     lines = log_in(healthy).read_text().splitlines(keepends=True)
     (tmp_path / "damaged.jsonl").write_text("".join([*lines[:4], "garbage\n", *lines[4:]]))
+    (tmp_path / "zipped").mkdir()
+    (tmp_path / "zipped" / "events-0-rank0.jsonl.gz").write_bytes(gzip.compress(b"{}"))
     cases = {
+        "zipped": ".gz cannot be read",
         "empty": "holds no event log",
         "idle": "Nothing was checked",
         "damaged.jsonl": "first line 5",

@@ -70,6 +70,7 @@ def accelerate_loop(model, folder, **options):
     return checker.report()
 
 
+@pytest.mark.filterwarnings("ignore:This sequence already has")
 @pytest.mark.parametrize("train", [sft, accelerate_loop])
 def test_a_fault_is_repaired_or_raised_before_the_update(train, tmp_path):
     healthy, repaired, stopped, untrained = (tiny(layers=1) for _ in range(4))
