@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import corechecker
+from corechecker import news
 from corechecker.checks.rota import Rota
 from corechecker.faults import Fault, inject
 from corechecker.records.ops import OPS, Kind, short_name
@@ -366,3 +368,35 @@ def test_coverage_adds_up_and_says_what_is_left():
     everything, unchecked = coverage(twins=1.0)
     assert (everything["flops"]["unchecked"], unchecked) == (0, {})
     assert list(everything["left"]) == ["embedding_dense_backward"]
+
+
+def test_after_a_finding_with_no_sm_a_scan_names_it(where):
+    fault = Fault(sm=7, unit="special", op="silu")
+    with twinning(where, fault) as checker:
+        F.silu(randn(where, 24, 40))
+    report = checker.report()
+    assert [(f.check, f.op, f.sm) for f in report.findings] == [
+        ("twin", "silu", None),
+        ("scan", "special", 7),
+    ]
+    assert list(report.faulty_sms.values()) == [[7]]
+
+
+def test_scans_that_find_nothing_become_rarer(monkeypatch):
+    steps, clean = [], SimpleNamespace(symptoms=[], faulty={}, problems=[])
+    model = torch.nn.Linear(8, 8)
+    with corechecker.protect(model, twins=1.0, on_fault="continue") as checker:
+        monkeypatch.setattr(news, "short_scan", lambda *_: steps.append(step) or clean)
+        for step in range(9):
+            with inject(Fault(op="silu")), checker.step():
+                F.silu(model(torch.ones(16, 8) * step))
+    assert steps == [0, 1, 3, 7]
+    assert checker.report().faulty_sms == {}
+
+
+def test_a_faulty_sm_is_named_behind_the_vendors_gemms(where):
+    a = randn(where, 64, 64, dtype=torch.bfloat16)
+    with twinning(where, Fault(sm=7, bit=25), gemm="vendor") as checker:
+        product = a @ a
+    assert torch.equal(product, a @ a)
+    assert list(checker.report().faulty_sms.values()) == [[7]]
