@@ -62,6 +62,8 @@ class Devices(dict[torch.device, Device]):
     def at(self, where: torch.device) -> Device:
         if where not in self:
             with self._lock:
+                if where.type == "cuda":
+                    selftest.require(where, None)
                 if where not in self:
                     self[where] = open_device(where, this_rank())
         return self[where]
