@@ -68,7 +68,9 @@ class Trainer:
     ) -> tuple[tuple[Fault, ...], range]:
         model = CATALOGUE[trial.fault]
         faults = self._subject.place(model.draw(self._sms, chance), chance)
-        trial.planted = sorted(self._subject.sm_id(fault.rank, fault.sm) for fault in faults)
+        trial.planted = sorted(
+            self._subject.sm_id(f.rank, f.sm) for f in faults if f.sm is not None
+        )
         return faults, model.steps or range(steps)
 
     def _checked_step(

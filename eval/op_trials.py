@@ -133,6 +133,10 @@ class OpTrials:
     def _set_up(self, setup: Setup) -> Iterator[None]:
         model = self._subject.model
         with contextlib.ExitStack() as undo:
+            if setup == "vendor" and self._subject.where.type == "cpu":
+                for parameter in model.parameters():  # many CPUs take minutes for a step in bf16
+                    undo.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = parameter.data.float()
             undo.callback(model.zero_grad)
             model.set_attn_implementation("sdpa")
             undo.callback(model.set_attn_implementation, "eager")

@@ -113,8 +113,7 @@ PLANS = {
         training_steps=6,
         replay_trials=40,
         element_trials=300,
-        op_trials=5,
-        recurring_trials=1,
+        op_trials=4,
         step_trials=1,
     ),
 }

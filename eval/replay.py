@@ -28,7 +28,7 @@ class Replayer:
         device = open_device(self._where)
         device.audit_draws.seed(chance.getrandbits(32))  # or all trials would audit the same calls
         faults = arm(*CATALOGUE[trial.fault].draw(device.sms, chance))
-        trial.planted = sorted(armed.fault.sm for armed in faults)
+        trial.planted = sorted(sm for armed in faults if (sm := armed.fault.sm) is not None)
         trial.exact = True
         for call in range(self._gemms):
             index = chance.randrange(len(self._captured))
@@ -64,7 +64,7 @@ class Replayer:
         # A small GEMM leaves SMs idle, so SMs are drawn until one gets a tile.
         while True:
             fault = Fault(
-                sm=chance.choice(device.sms),
+                sm=(sm := chance.choice(device.sms)),
                 kind="offset",
                 size=float(trial.fault) * chance.choice((-1, 1)),
                 strikes=1,
@@ -73,7 +73,7 @@ class Replayer:
             device.drain()
             if self._strike_once(trial, device, gemm, ArmedFault(fault), healthy):
                 break
-        trial.planted, trial.precision, trial.depth = [fault.sm], gemm.precision, gemm.shape[3]
+        trial.planted, trial.precision, trial.depth = [sm], gemm.precision, gemm.shape[3]
         trial.exact = capture.same_bits(gemm.out, healthy)
         trial.suspected = _judge(trial, device).replayed > replayed
 
