@@ -135,6 +135,7 @@ class CheckedStep:
                 GemmCall(op, shape, *self._locator.locate(shape), gemm.ragged != "none")
             )
         self._recompute.mark_operand(gemm.a, shape)
+        self._recompute.follow(op)
         device.checked_gemm(gemm, call, faults)
         if (evidence := self._checks.evidence).wants(device):
             _, _, module, phase, _ = self.calls[call]

@@ -102,6 +102,15 @@ def test_rotation_shows_a_fault_that_repeats_exactly(where):
     assert caught.value.findings[0].outcome == "unresolved"
 
 
+def test_windows_that_share_memory_are_not_rotated(where):
+    x = operands(where)[0][0].contiguous()
+    windows = x.unfold(1, 32, 8).mT[:1]
+    with twinning(where) as checker:
+        out = F.scaled_dot_product_attention(windows, windows, windows)
+    assert not checker.report().findings
+    assert torch.equal(out, F.scaled_dot_product_attention(windows, windows, windows))
+
+
 def test_a_back_end_whose_rounding_depends_on_the_placement_is_no_finding():
     def run(placement):
         return torch.tensor([1.0, 2.0 + placement * 2**-22])

@@ -144,6 +144,12 @@ class Counting(nn.Module):
         return x * self.calls.add_(1).item()
 
 
+class Rebinding(Counting):
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return x * self.calls.item()
+
+
 class Scattering(nn.Module):
     calls = itertools.count()
 
@@ -162,6 +168,7 @@ class Drifting(nn.Module):
     [
         (nn.Dropout, {"preserve_rng_state": False}, "other random numbers"),
         (Counting, {}, "a module has changed"),
+        (Rebinding, {}, "a module has changed"),
         (Scattering, {}, "index_add does not repeat"),
     ],
 )
@@ -205,6 +212,70 @@ def test_a_place_that_has_matched_never_stands_down():
         with inject(Fault(op="silu")), pytest.raises(corechecker.CorruptionError), checker.step():
             model().backward()
     assert len(checker.report().findings) == 2
+
+
+class Biased(nn.Module):
+    """On the CPU, SDPA takes another back end when its mask needs a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.randn(8, 8))
+
+    def forward(self, x):
+        x = x[None, None]
+        return F.scaled_dot_product_attention(x, x, x, self.bias * 1)[0, 0]
+
+
+def test_a_forward_run_that_takes_other_kernels_is_no_finding():
+    report = one_step(Stack(Biased, blocks=1, use_reentrant=True))
+    assert not report.findings
+    assert report.unchecked["recompute (other kernels ran)"] == 1
+
+
+def test_only_what_could_give_a_finding_counts_as_covered():
+    class Attending(nn.Module):
+        def __init__(self, scatter):
+            super().__init__()
+            self.scatter = scatter
+
+        def forward(self, x):
+            x = (x.index_add(0, torch.tensor([0]), x[:1]) if self.scatter else x)[None, None]
+            return F.scaled_dot_product_attention(x, x, x)[0, 0]
+
+    def covered(scatter, **options):
+        model = Stack(lambda: Attending(scatter), use_reentrant=False, **options)
+        return one_step(model).coverage["flops"]["recompute"]
+
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    saving = functools.partial(create_selective_checkpoint_contexts, [fused])
+    assert covered(False) > 0
+    assert (covered(True), covered(False, context_fn=saving)) == (0, 0)
+
+
+def test_lazy_modules_and_transforms_work_inside_a_checkpoint():
+    class Tangent(nn.LazyLinear):
+        cls_to_become = None
+
+        def forward(self, x):
+            y = super().forward(x)
+            return y + torch.func.jvp(lambda t: t * nn.SiLU()(y), (y,), (y,))[1]
+
+    report = one_step(Stack(lambda: Tangent(32), blocks=1, use_reentrant=False))
+    assert (report.findings, report.steps_checked) == ([], 1)
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_function_in_a_checkpoint_is_compiled_once():
+    graphs, model = [], Stack(blocks=1, use_reentrant=False)
+    block = model.blocks[0]
+    block.forward = torch.compile(
+        block.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    with corechecker.protect(model, twins=0) as checker:
+        for _ in range(3):
+            with checker.step():
+                model().backward()
+    assert len(graphs) == 1
 
 
 def test_it_can_be_turned_off():

@@ -76,7 +76,7 @@ def test_dispatch_modes_are_seen_and_can_be_passed_by():
     x = torch.ones(2, 2)
     with FlopCounterMode(display=False) as counter:
         assert torch_private.under_dispatch_mode()
-        with torch_private.without_dispatch_modes():
+        with torch_private.without_transforms():
             x @ x
     assert (counter.get_total_flops(), torch_private.under_dispatch_mode()) == (0, False)
 
@@ -103,3 +103,12 @@ def test_checkpoint_looks_its_generator_up_at_each_call(monkeypatch):
     x = torch.ones(1, requires_grad=True)
     module.checkpoint(torch.sin, x, use_reentrant=False)
     assert [(call[0], call[-1]) for call in calls] == [(torch.sin, x)]
+
+
+def test_a_global_hook_comes_and_goes():
+    module, seen = torch.nn.Identity(), []
+    torch_private.set_global_pre_hook(lambda module, args: seen.append(args))
+    module(1)
+    torch_private.set_global_pre_hook(None)
+    module(2)
+    assert seen == [(1,)]

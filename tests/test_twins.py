@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from types import SimpleNamespace
 
@@ -14,8 +15,10 @@ from hypothesis import strategies as st
 import corechecker
 from corechecker import news
 from corechecker.checks.rota import Rota
+from corechecker.checks.twin import twin
 from corechecker.faults import Fault, inject
 from corechecker.records.ops import OPS, Kind, short_name
+from corechecker.records.work import Work
 from tests.models import backward, same_weights, tiny, train
 
 
@@ -41,12 +44,14 @@ def each(names, call):
 
 CALLS = {
     "native_layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
+    "native_group_norm": lambda x: F.group_norm(x, 4),
+    "mse_loss": lambda x: F.mse_loss(x, x.detach().flip(0)),
     "_softmax": lambda x: x.softmax(1),
     "_log_softmax": lambda x: x.log_softmax(1),
     "nll_loss_forward": lambda x: F.nll_loss(x, picks(x), reduction="none"),
-    **each("silu gelu softplus", lambda name, x: getattr(F, name)(x)),
-    **each("relu tanh sigmoid neg abs exp sin cos erf", lambda name, x: getattr(x, name)()),
-    **each("log sqrt rsqrt reciprocal", lambda name, x: getattr(x.abs(), name)()),
+    **each("silu gelu softplus leaky_relu elu mish glu", lambda name, x: getattr(F, name)(x)),
+    **each("relu tanh sigmoid neg abs exp expm1 sin cos erf", lambda name, x: getattr(x, name)()),
+    **each("log log1p sqrt rsqrt reciprocal", lambda name, x: getattr(x.abs(), name)()),
     **each("sum mean amax logsumexp", lambda name, x: getattr(x, name)(1)),
     **each("add add_ sub sub_ mul mul_ div div_ pow", lambda name, x: getattr(x.abs(), name)(2.5)),
     **each("addcmul addcmul_ addcdiv addcdiv_", lambda name, x: getattr(x.clone(), name)(x, x)),
@@ -77,6 +82,8 @@ CALLS |= {
         },
         **{op: f"{op}_backward_data" for op in ("_softmax", "_log_softmax")},
         "nll_loss_forward": "nll_loss_backward",
+        **{op: f"{op}_backward" for op in ("leaky_relu", "elu", "mish", "glu")},
+        **{op: f"{op}_backward" for op in ("native_group_norm", "mse_loss")},
         "relu": "threshold_backward",
     }.items()
 }
@@ -192,6 +199,38 @@ def test_an_in_place_twin_counts_as_one_change(where):
         with torch.inference_mode():
             z = torch.ones(4, device=where).mul_(3)
     assert (y._version, x.grad.tolist(), z.tolist()) == (1, [1] * 4, [3] * 4)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_an_out_argument_may_be_resized(where):
+    a = randn(where, 4, 4)
+    with twinning(where, gemm="vendor"):
+        product = torch.mm(a, a, out=a.new_empty(3))
+    assert torch.equal(product, a @ a)
+
+
+def test_ops_with_hidden_effects_or_any_order_are_left_and_counted(where):
+    x, norm = randn(where, 24, 40), torch.nn.BatchNorm1d(40, device=where)
+    with twinning(where) as checker:
+        norm(x).topk(2)
+        x.cfloat().index_add(0, picks(x), x.cfloat())
+        picks(x).cumsum(0)
+    assert torch.allclose(norm.running_mean, x.mean(0) / 10)
+    left = {op.removeprefix("cudnn_") for op in checker.report().coverage["left"]}
+    assert {op.removeprefix("native_") for op in left} == {"batch_norm", "topk", "index_add"}
+
+
+@pytest.mark.parametrize(("failing", "outcome"), [(1, "unjudged"), (2, "unresolved")])
+def test_a_twin_that_runs_out_of_memory_leaves_one_runs_result(failing, outcome):
+    x, runs = torch.ones(3), itertools.count()
+
+    def run(placement):
+        if (number := next(runs)) == failing:
+            raise torch.OutOfMemoryError
+        return x.add_(1 + (number == 0))
+
+    result, verdict = twin(Work(run=run, written=[x]))
+    assert (result.tolist(), verdict) == ([2] * 3, outcome)
 
 
 def test_torchs_own_errors_pass_through(where):

@@ -32,6 +32,8 @@ class _Mark(NamedTuple):
     module: nn.Module | None  # that is entered here
     entered: int  # how many were entered before
     state: tuple[int, ...]  # of that module
+    buffers: list[Tensor]  # its own, kept so that no other tensor takes their ids
+    products: int  # a hash of the matrix ops that came before
     sites: int  # how many calls came before
     unrepeatable: str | None  # one of them that may differ from run to run
     address: int
@@ -49,11 +51,12 @@ class _Run:
     seen: Counter[Hashable] = field(default_factory=Counter)
     entered: list[nn.Module] = field(default_factory=list)
     unrepeatable: str | None = None
-    marks_gemms: bool = True
+    is_selective: bool = False  # it may skip ops whose results were saved
+    products: int = 0
     draws: list[Tensor] = field(default_factory=list)
     drew: bool = False
     changed_arguments: bool = False
-    covered: int = 0
+    covered: Counter[tuple[str, int]] = field(default_factory=Counter)
 
     def and_outer(self) -> list["_Run"]:
         return [self, *self.outer.and_outer()] if self.outer else [self]
@@ -95,7 +98,6 @@ class RecomputeCheck:
         self._calls: list[list[_Run]] = []
         self._stack, self._lock = _Stack(), threading.Lock()
         self._running, self._open = 0, True
-        self._hook: torch.utils.hooks.RemovableHandle | None = None
         self._may_hook: bool | None = None
         self.reasons: Counter[str] = Counter()
         """Why it stood down, and how often."""
@@ -116,12 +118,18 @@ class RecomputeCheck:
         for run in self._stack.runs:
             run.unrepeatable = run.unrepeatable or op
 
+    def follow(self, op: str) -> None:
+        """Takes every matrix op. Under ``no_grad``, a forward run may choose other kernels."""
+        if runs := self._stack.runs:
+            for run in runs[-1].and_outer():
+                run.products = 0 if run.is_selective else hash((run.products, op))
+
     def mark_operand(self, a: Tensor, shape: tuple[int, ...]) -> None:
         # Mostly it is a module's input, which has its mark.
         if (runs := self._stack.runs) and a.dim() == 2:
             marked = self._is_last(a)
             for run in runs[-1].and_outer():
-                if run.marks_gemms:
+                if not run.is_selective:
                     self._mark(run, (len(run.entered), shape), None if marked else a)
 
     def close(self) -> None:
@@ -135,8 +143,9 @@ class RecomputeCheck:
         firsts = (self._first_difference(*p, same) for p, same in zip(pairs, equal, strict=True))
         found = [difference for difference in firsts if difference is not None]
         for run in (run for runs in self._calls for run in runs):
-            for position, site in enumerate(run.sites):
-                coverage.add("recompute" if position < run.covered else "unchecked", *site)
+            for site in run.sites:
+                run.covered[site] -= 1
+                coverage.add("recompute" if run.covered[site] >= 0 else "unchecked", *site)
         # A place that has differed in every call so far is the program's doing, or else the twins
         # of the next step will say so.
         memory = self._memory
@@ -151,38 +160,45 @@ class RecomputeCheck:
     def _first_difference(
         self, forward: _Run, again: _Run, equal: Mapping[Hashable, bool]
     ) -> Difference | None:
-        reason = None
+        """Also notes the calls whose errors would have been findings."""
+        if not equal:
+            self.reasons["nothing to compare"] += 1
+        excuse, last, difference = None, None, None
+        if forward.drew and not all(map(torch.equal, forward.draws, again.draws)):
+            excuse = "other random numbers"
         for key, mark in again.marks.items():
             if key not in equal:
                 continue
             original = forward.marks[key]
+            if unrepeatable := mark.unrepeatable or original.unrepeatable:
+                excuse = excuse or f"{unrepeatable} does not repeat"
+            if mark.products != original.products:
+                excuse = excuse or "other kernels ran"
             in_argument = isinstance(key, tuple) and key[0] == ARGUMENT
             if not equal[key]:
                 if in_argument:
-                    reason = "it changes its arguments" if forward.changed_arguments else None
-                elif forward.drew and not all(map(torch.equal, forward.draws, again.draws)):
-                    reason = "other random numbers"
-                elif unrepeatable := mark.unrepeatable or original.unrepeatable:
-                    reason = f"{unrepeatable} does not repeat"
-                if reason:
-                    self.reasons[reason] += 1
-                    return None
-                return Difference(
-                    where=mark.fingerprint.device,
-                    before=again.entered[: max(mark.entered, 1)],
-                    module=mark.module,
-                    in_argument=in_argument,
-                    in_memory=in_argument and mark.address == original.address,
-                    place=original.place,
-                    call=id(forward),
-                )
+                    excuse = "it changes its arguments" if forward.changed_arguments else None
+                if excuse:
+                    self.reasons[excuse] += 1
+                else:
+                    difference = Difference(
+                        where=mark.fingerprint.device,
+                        before=again.entered[: max(mark.entered, 1)],
+                        module=mark.module,
+                        in_argument=in_argument,
+                        in_memory=in_argument and mark.address == original.address,
+                        place=original.place,
+                        call=id(forward),
+                    )
+                break
             self._memory.matched.add(original.place)
-            forward.covered, again.covered = max(forward.covered, original.sites), mark.sites
+            last = last if excuse else (original.sites, mark.sites)
             if mark.state != original.state:
-                reason = "a module has changed"
-        if not equal:
-            self.reasons["nothing to compare"] += 1
-        return None
+                excuse = excuse or "a module has changed"
+        if last is not None:
+            again.covered = Counter(forward.sites[: last[0]]) & Counter(again.sites[: last[1]])
+            forward.covered |= again.covered
+        return difference
 
     @contextlib.contextmanager
     def _run(self, runs: list[_Run], arguments: list[Tensor]) -> Iterator[Callable[[Any], None]]:
@@ -190,8 +206,7 @@ class RecomputeCheck:
             yield lambda result: None
             return
         outer = self._stack.runs[-1] if self._stack.runs and not runs else None
-        # A selective checkpoint skips some GEMMs, so the rest could not be paired.
-        run = _Run(outer, marks_gemms=not torch_private.under_dispatch_mode())
+        run = _Run(outer, is_selective=torch_private.under_dispatch_mode())
         runs.append(run)
         places = {torch.device("cpu"), *(x.device for x in arguments if x.is_cuda)}
         generators = [default_generator(where) for where in sorted(places, key=str)]
@@ -223,8 +238,9 @@ class RecomputeCheck:
             self._may_hook = not any(map(torch_private.is_compiled, self._model.modules()))
         with self._lock:
             self._running += 1
-            if self._hook is None and self._may_hook:
-                self._hook = nn.modules.module.register_module_forward_pre_hook(self._entering)
+            if self._may_hook:
+                _HOOKED[:] = [self]
+                torch_private.set_global_pre_hook(_entering)
 
     def _leave(self, run: _Run) -> None:
         self._stack.last = None
@@ -235,12 +251,12 @@ class RecomputeCheck:
                 self._unhook()
 
     def _unhook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        if self in _HOOKED:
+            torch_private.set_global_pre_hook(None)
+            _HOOKED.clear()
 
-    def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not torch.compiler.is_compiling() and (runs := self._stack.runs):
+    def mark_input(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if runs := self._stack.runs:
             first = next(iter(tensors_in(args)), None)
             for run in runs[-1].and_outer():
                 self._mark(run, id(module), first, module)
@@ -260,9 +276,10 @@ class RecomputeCheck:
             if self._stack.last is None or not self._is_last(local):
                 self._stack.last = local, _versions([local])[0], fingerprint(local)
         state: tuple[int, ...] = ()
+        buffers = [] if module is None else list(module.buffers(recurse=False))
         if module is not None:
-            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            state = (module.training, *_versions(own))
+            own = [*module.parameters(recurse=False), *buffers]
+            state = (module.training, *_versions(own), *map(id, buffers))
         run.marks[key] = _Mark(
             fingerprint=self._stack.last[2],
             form=(local.shape, local.dtype, local.device),
@@ -275,6 +292,8 @@ class RecomputeCheck:
             module=module,
             entered=len(run.entered),
             state=state,
+            buffers=buffers,
+            products=run.products,
             sites=len(run.sites),
             unrepeatable=run.unrepeatable,
             address=local.data_ptr(),
@@ -290,6 +309,16 @@ class RecomputeCheck:
         if x.is_contiguous() and last.is_contiguous():
             return x.numel() == last.numel()
         return (x.shape, x.stride()) == (last.shape, last.stride())
+
+
+_HOOKED: list[RecomputeCheck] = []
+
+
+def _entering(module: nn.Module, args: tuple[Any, ...]) -> None:
+    """Always the same function, or torch.compile would compile anew for each step's hook."""
+    if not torch.compiler.is_compiling():
+        for check in _HOOKED:
+            check.mark_input(module, args)
 
 
 def _compare(pairs: Sequence[tuple[_Run, _Run]]) -> list[dict[Hashable, bool]]:
@@ -313,7 +342,7 @@ def _compare(pairs: Sequence[tuple[_Run, _Run]]) -> list[dict[Hashable, bool]]:
 
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
-    with bypassed(), torch.no_grad(), torch_private.without_dispatch_modes():
+    with bypassed(), torch.no_grad(), torch_private.without_transforms():
         yield
 
 
@@ -322,4 +351,7 @@ def _is_capturing() -> bool:
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if x.is_inference() else torch_private.version(x) for x in tensors]
+    return [
+        0 if nn.parameter.is_lazy(x) or x.is_inference() else torch_private.version(x)
+        for x in tensors
+    ]

@@ -67,10 +67,12 @@ class SiteChecks:
             ordinal = self._ordinals[op]
             self._ordinals[op] += sampled
         due = certain or (sampled and self._rota.is_due(op, ordinal))
-        if not (due or self._census or kind is not Kind.REPEATABLE):
+        if kind is Kind.REPEATABLE and not (due or self._census):
             return site.run()
         if kind is Kind.UNREPEATABLE:
             self._recompute.excuse(op)
+        elif kind in MATRIX_KINDS:
+            self._recompute.follow(op)
         where, checked = site.where, False
         # Whether or not it gets a twin, because the name of its backward comes from here.
         located = self._locator.locate(()) if kind in MATRIX_KINDS else None

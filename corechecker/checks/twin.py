@@ -1,5 +1,6 @@
 """Twins: an op runs again, the results are compared, and a third run votes."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ Outcome = Literal["cleared", "repaired", "outvoted", "unresolved", "unjudged", "
 "immovable": another placement rounds differently, so this op must stay where it is."""
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PIECE = 2**20
 
 
 def twin(work: Work) -> tuple[Any, Outcome]:
@@ -22,14 +24,19 @@ def twin(work: Work) -> tuple[Any, Outcome]:
         runs = _Runs(work)
     except torch.OutOfMemoryError:
         return work.run(0), "unjudged"
-    if work.placements > 1 or work.slack is not None:
-        return _side_by_side(runs)
-    # The first result is gone before the second is made, so the peak of memory stays where it was.
+    compare = _side_by_side if work.placements > 1 or work.slack is not None else _by_fingerprint
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return compare(runs)
+    return runs.next()[0], "unresolved" if runs.disputed else "unjudged"
+
+
+def _by_fingerprint(runs: "_Runs") -> tuple[Any, Outcome]:
+    """The first result is gone before the second is made, so the peak of memory stays as it was."""
     first = _fingerprints(runs.next()[1])
     result, outputs = runs.next()
     if _same(first, second := _fingerprints(outputs)):
         return result, "cleared"
-    kept = runs.keep(outputs)
+    runs.disputed, kept = True, runs.keep(outputs)
     result, outputs = runs.next()
     if _same(third := _fingerprints(outputs), first):
         return result, "outvoted"
@@ -47,7 +54,7 @@ class _Runs:
     """Runs of one call, each from the same start."""
 
     def __init__(self, work: Work) -> None:
-        self.work, self._first = work, True
+        self.work, self._first, self.disputed = work, True, False
         self._before = [(x, x.clone()) for x in work.written if x.numel()]
         self._draws = None if work.generator is None else work.generator.get_state()
 
@@ -55,7 +62,8 @@ class _Runs:
         work = self.work
         if not self._first:
             for written, before in self._before:
-                written.data.copy_(before)  # through .data, or autograd would see two changes
+                if written.shape == before.shape:  # or it is an out= that the op has resized
+                    written.data.copy_(before)  # through .data, or autograd would see two changes
             if work.generator is not None and self._draws is not None:
                 work.generator.set_state(self._draws)
         self._first = False
@@ -77,6 +85,7 @@ def _side_by_side(runs: _Runs) -> tuple[Any, Outcome]:
     second = runs.keep(runs.next(1 % work.placements)[1])
     if _all_agree(first, second, slack):
         return result, "cleared"
+    runs.disputed = True
     third = runs.keep(runs.next()[1])
     if work.placements > 1:
         if _all_agree(first, third, slack) and _all_agree(second, runs.next(1)[1], slack):
@@ -110,13 +119,22 @@ def _vote(
 
 def _agree(a: Tensor, b: Tensor, slack: Tensor | None) -> Tensor:
     same = _bits(a) == _bits(b)
-    if slack is None or not a.numel():
-        return same
+    if slack is not None and a.numel():
+        # In pieces, because float64 copies of a long sequence's gradients would take gigabytes.
+        axis = max(range(a.dim()), key=a.size)
+        length = max(1, _PIECE * a.shape[axis] // a.numel())
+        pieces = (x.split(length, axis) for x in (same, a, b, slack.expand_as(a)))
+        for verdicts, *values in zip(*pieces, strict=True):
+            verdicts |= _are_close(*values)
+    return same
+
+
+def _are_close(a: Tensor, b: Tensor, slack: Tensor) -> Tensor:
     limits = torch.finfo(a.dtype)
     # A sum on the brink of overflow may fall either way.
     a, b = (x.double().clamp(limits.min, limits.max) for x in (a, b))
     last_place = limits.eps * torch.minimum(a.abs(), b.abs()).clamp(min=limits.tiny)
-    return same | ((a - b).abs() <= slack + last_place) | (a.isnan() & b.isnan())
+    return ((a - b).abs() <= slack + last_place) | (a.isnan() & b.isnan())
 
 
 def _all_agree(one: list[Tensor], other: list[Tensor], slack: Sequence[Tensor] | None) -> bool:
@@ -126,7 +144,7 @@ def _all_agree(one: list[Tensor], other: list[Tensor], slack: Sequence[Tensor] |
 
 
 def _rounding(x: Tensor) -> Tensor:
-    largest = x.double().nan_to_num(0, 0, 0).abs().max()
+    largest = x.nan_to_num(0, 0, 0).abs_().max().double()
     return largest * max(torch.finfo(x.dtype).eps, 2.0**-18)
 
 

@@ -108,9 +108,12 @@ def _forward(
             for x, head in zip(outputs, head_axes, strict=False)
         ]
 
-    # Dropout draws by position, and these others are laid out by batch or head in their own ways.
-    pinned = named.get("dropout_p") or any(
-        named.get(name) is not None for name in ("alibi_slopes", "block_table")
+    # Dropout draws by position. Any other tensor, such as ALiBi's slopes, a paged cache or FP8's
+    # scales, is laid out by batch or head in its own way.
+    known = {*names, *masks, "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "leftpad_k"}
+    tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    pinned = (
+        named.get("dropout_p") or tensors.keys() - known or any(map(_overlaps, tensors.values()))
     )
     placements = 1 if pinned or not q.numel() or not k.numel() else batch * heads
     return dataclasses.replace(
@@ -122,6 +125,17 @@ def _tokens(named: Mapping[str, Any], side: str, rows: int) -> int:
     """Rows after the last packed sequence are not written."""
     ends = named.get(f"cu_seqlens_{side}")
     return rows if ends is None else min(rows, int(ends[-1]))
+
+
+def _overlaps(x: Tensor) -> bool:
+    """Whether two elements may share a place, other than by broadcasting."""
+    span = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if stride and size > 1:
+            if stride < span:
+                return True
+            span += (size - 1) * stride
+    return False
 
 
 def _rotated(x: Tensor, shifts: Mapping[int | None, int]) -> Tensor:
@@ -193,9 +207,15 @@ def gradient_slack(
     dK and a dV. docs/other-ops.md bounds Σ|term|.
     """
 
+    def largest(x: Tensor) -> Tensor:
+        row: Tensor = torch.linalg.vector_norm(x, math.inf, dim=-1, keepdim=True)
+        return row.double()
+
     def norms(x: Tensor) -> Tensor:
-        # In float64, where the squares of tiny gradients do not vanish.
-        return torch.linalg.vector_norm(x.double(), dim=-1, keepdim=True)
+        wide = torch.promote_types(x.dtype, torch.float32)
+        exact, peak = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide), largest(x)
+        # The squares of tiny gradients vanish.
+        return torch.where(peak < 1e-15, peak * x.shape[-1] ** 0.5, exact)
 
     def over_queries(x: Tensor) -> Tensor:
         return x.sum(axes.token).max() * group
@@ -206,9 +226,9 @@ def gradient_slack(
     weight = 1 / max(1 - dropout, UNIT_ROUNDOFF)  # the most that a query's weights add up to
     scores = 2 * weight * scale * norms(grad) * norms(v).max()  # Σ|dS| along each query's row
     totals = (
-        scores * k.abs().max(),
-        over_queries(scores * q.abs().amax(-1, keepdim=True)),
-        over_queries(grad.abs().amax(-1, keepdim=True).double()) * weight,
+        scores * largest(k).max(),
+        over_queries(scores * largest(q)),
+        over_queries(largest(grad)) * weight,
     )
     heads = 1 if heads_in_order else group
     terms = blocks, heads, heads

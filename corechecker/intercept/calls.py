@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from corechecker.intercept import attention, torch_private
-from corechecker.records.ops import OPS, Kind, short_name
+from corechecker.records.ops import MATRIX_KINDS, OPS, Kind, short_name
 from corechecker.records.work import Work, default_generator, tensors_in
 
 
@@ -45,7 +45,7 @@ class Call:
 
     @property
     def kind(self) -> Kind:
-        if self.of.kind is Kind.UNREPEATABLE and self._adds_in_order():
+        if self.of.kind is Kind.UNREPEATABLE and self._is_free_of_order():
             return Kind.REPEATABLE
         return self.of.kind
 
@@ -82,7 +82,7 @@ class Call:
         if self.of.kind is Kind.ATTENTION:
             return attention.flops(self.op, self._named())
         inputs, outputs = self.inputs, tensors_in(result)
-        if self.of.kind in (Kind.REPEATABLE, Kind.UNREPEATABLE) or not inputs or not outputs:
+        if self.of.kind not in MATRIX_KINDS or not inputs or not outputs:
             return 0
         if self.op == "convolution":
             return 2 * outputs[0].numel() * math.prod(inputs[1].shape[1:])
@@ -102,11 +102,17 @@ class Call:
         kwargs = {name: changed.get(name, x) for name, x in self.kwargs.items()}
         return self.kernel(self.keyset, *args, **kwargs)
 
-    def _adds_in_order(self) -> bool:
-        """Integers add up alike in any order."""
+    def _is_free_of_order(self) -> bool:
+        named = self._named()
         if self.op == "_index_put_impl_":
-            return False  # of two values for one place, either may win
-        return not (self.args[0].is_floating_point() or self.kwargs.get("dtype") is not None)
+            # Of two values for one place, either may win.
+            values = named["values"]
+            return not named["accumulate"] and (
+                not isinstance(values, Tensor) or values.numel() == 1
+            )
+        # Integers add up alike in any order.
+        dtype = named.get("dtype") or self.args[0].dtype
+        return not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _groups(out: Tensor, a: Tensor, b: Tensor, offsets: Tensor) -> list[Tensor]:

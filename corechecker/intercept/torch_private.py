@@ -1,7 +1,8 @@
 """Every private torch API that corechecker uses. tests/test_torch_private.py pins each one."""
 
+import contextlib
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -63,9 +64,20 @@ def under_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def without_dispatch_modes() -> AbstractContextManager[Any]:
-    guard: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
-    return guard
+@contextlib.contextmanager
+def without_transforms() -> Iterator[None]:
+    """Hides ops from dispatch modes and from torch.func."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
+
+
+def set_global_pre_hook(hook: Callable[..., None] | None) -> None:
+    """Under one key. The public call takes a new one each time, which torch.compile guards on."""
+    hooks: dict[Any, Any] = torch.nn.modules.module._global_forward_pre_hooks
+    if hook is None:
+        hooks.pop(-1, None)
+    else:
+        hooks[-1] = hook
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -10,6 +10,7 @@ class Kind(enum.Enum):
     OPAQUE = enum.auto()  # it multiplies matrices, and no check fits it
     REPEATABLE = enum.auto()  # any other op that repeats bit for bit
     UNREPEATABLE = enum.auto()  # it may add or choose in any order
+    COUNTED = enum.auto()  # it has effects that its schema hides, or no promise that it repeats
 
 
 MATRIX_KINDS = frozenset({Kind.GEMM, Kind.PRODUCT, Kind.ATTENTION, Kind.OPAQUE})
@@ -44,6 +45,8 @@ _ATEN = {
     # A name after the dot picks one overload; with no dot it is the default one.
     Kind.REPEATABLE: """
         native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
+        native_group_norm native_group_norm_backward mse_loss mse_loss_backward
+        leaky_relu leaky_relu_backward elu elu_backward mish mish_backward glu glu_backward
         _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
         nll_loss_forward nll_loss_backward
         silu silu_ silu_backward gelu gelu_backward relu relu_ threshold_backward
@@ -51,13 +54,19 @@ _ATEN = {
         sum.dim_IntList mean.dim amax logsumexp linalg_vector_norm var_mean.correction
         add.Tensor add_.Tensor sub.Tensor sub_.Tensor mul.Tensor mul_.Tensor div.Tensor div_.Tensor
         addcmul addcmul_ addcdiv addcdiv_ pow.Tensor_Scalar
-        neg abs exp log sqrt rsqrt reciprocal sin cos erf clamp where.self masked_fill.Scalar
+        neg abs exp expm1 log log1p sqrt rsqrt reciprocal sin cos erf
+        clamp where.self masked_fill.Scalar
         native_dropout native_dropout_backward bernoulli_.float
         _to_copy cat embedding index_select gather index.Tensor
     """,
     Kind.UNREPEATABLE: """
         index_add index_add_ scatter_add scatter_add_ scatter_reduce.two scatter_reduce_.two
         _index_put_impl_ embedding_dense_backward cumsum
+    """,
+    Kind.COUNTED: """
+        native_batch_norm native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward
+        topk sort.stable argmax max.dim histc bincount
+        max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
     """,
 }
 
