@@ -101,6 +101,9 @@ class Agreement:
             policy=policy,
             minus_policy=-policy,
         )
+        if isinstance(error, GeneratorExit):
+            # The step was never left, and is being collected, at a moment that no rank shares.
+            return Agreed(statement(), own, None)
         try:
             patient = isinstance(error, Exception)  # Ctrl-C and exit() should not wait
             signals = Signals(*peers.meet(signals, failure=failure, patient=patient))

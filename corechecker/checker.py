@@ -331,3 +331,8 @@ def history(checker: Checker) -> History:
 def add_replicas(checker: Checker, supply: Supply) -> None:
     """Has the replica check compare what ``supply`` gives as a step ends, with no collective."""
     checker._replicas.supplies.append(supply)
+
+
+def add_wrapper(checker: Checker, wrapper: nn.Module) -> None:
+    """Shows the replica check a wrapper of the model, which may be DDP."""
+    checker._replicas.finder.notice([wrapper])

@@ -10,9 +10,13 @@ import logging
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 _LOG = logging.getLogger("corechecker")
 
@@ -78,7 +82,8 @@ class Peers:
             return list(values)
         _meetings[self._group] = number = _meetings.get(self._group, 0) + 1
         with _answered():
-            store = dist.PrefixStore(f"corechecker/{number}", self._group.get_group_store())
+            shared = self._group.get_group_store()
+            store = dist.PrefixStore(f"corechecker/{number}", shared)  # type: ignore[attr-defined]
             try:
                 tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
             except RuntimeError as error:  # a GPU in an error state, which the store does not need
@@ -119,7 +124,7 @@ class Peers:
             dist.all_reduce(tensor, dist.ReduceOp.SUM, self._group)
             return tensor.cpu()
 
-    def _watch(self, work: "dist.Work", store: "dist.Store", *, first: bool) -> None:
+    def _watch(self, work: "dist.Work", store: "Store", *, first: bool) -> None:
         started, look = time.monotonic(), _FIRST_LOOK
         while not work.is_completed() and (waited := time.monotonic() - started) < _LAST_LOOK:
             if waited >= look:
@@ -136,7 +141,7 @@ class Peers:
                 )
             time.sleep(min(waited / 64, 0.005))
 
-    def _answer(self, store: "dist.Store", seconds: float) -> None:
+    def _answer(self, store: "Store", seconds: float) -> None:
         """Returns if all ranks come to the verdict in time. The first decision stored holds."""
         deadline = time.monotonic() + seconds
         complete = store.add("present", 1) == self.size
@@ -146,7 +151,7 @@ class Peers:
             raise NoAnswerError(store.get("failure").decode(errors="replace"))
 
 
-def _has_failure(store: "dist.Store") -> bool:
+def _has_failure(store: "Store") -> bool:
     """Training can outlive its store, and so must a healthy verdict."""
     with contextlib.suppress(RuntimeError):
         return store.check(["failure"])

@@ -51,7 +51,13 @@ def trainer(folder, faults):
     )
     rows = [{"input_ids": row, "labels": row} for row in tokens(shape=(64, 32))]
     callback = CoreCheckerCallback(replicas_every=1)
-    run = transformers.Trainer(tiny(), arguments, None, rows, callbacks=[callback, Strike()])
+
+    class WithTeacher(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            torch.eye(2) @ torch.eye(2)  # the step's first GEMM is outside DDP
+            return super().compute_loss(*args, **kwargs)
+
+    run = WithTeacher(tiny(), arguments, None, rows, callbacks=[callback, Strike()])
     run.train()
 
 

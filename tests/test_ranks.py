@@ -143,6 +143,29 @@ def test_all_raise_when_one_could_not_check():
             small_gemm()
     assert checker.report().steps_checked == 1
 
+    def no_kernels(*arguments):
+        raise CheckError("the kernels cannot start")
+
+    # Raised in the middle of the pass, this would leave rank 0 in DDP's all-reduce.
+    model = DistributedDataParallel(mlp())
+    with corechecker.protect(model) as checker, pytest.MonkeyPatch.context() as patches:
+        if rank:
+            patches.setattr("corechecker.router.open_device", no_kernels)
+        with pytest.raises(CheckError, match="on rank 1, the kernels cannot start"):
+            train(model, checker, 1, rows=8)
+
+
+@on_each_of(2)
+def test_a_step_that_was_never_left_does_not_disturb_the_next_checker():
+    if dist.get_rank():
+        with corechecker.protect(nn.Identity()) as checker:
+            abandoned = checker.step()
+            abandoned.__enter__()
+        del abandoned
+    with corechecker.protect(nn.Identity()) as checker, checker.step():
+        small_gemm()
+    assert same_on_all(dict(ranks._meetings).popitem()[1])
+
 
 @on_each_of(3)
 def test_an_exception_on_some_ranks_reaches_the_rest_and_all_can_go_on():
@@ -305,7 +328,6 @@ def test_traffic_and_report_stay_bounded_with_a_fault_on_every_tile(most):
             sent.append(sum(sizes))
             stored.append(len(checker.report().to_json()))
     report = checker.report()
-    print("Bytes sent:", sent, "Bytes of the report:", stored)
     assert max(sent) < 2 * (500 + 20 * most)
     assert max(stored) < 1000 + 400 * most
     assert report.findings_total == sum(sum(n.values()) for n in report.totals.values())

@@ -74,7 +74,7 @@ class ReplicaCheck:
         self._every, self._identify = every, identify
         self._started, self._last = False, first_step
         self._has_said = False
-        self._finder = Finder()
+        self.finder = Finder()
         self._origins: dict[int, int] = {}
         self._held: list[_Held] = []
 
@@ -99,11 +99,11 @@ class ReplicaCheck:
         """Takes fingerprints if they are due. The first step's are only kept, as the origin."""
         if not self._every or peers.size == 1:
             return
-        self._finder.notice(callers)
+        self.finder.notice(callers)
         due = urgent or step - self._last >= self._every
         if self._started and not due:
             return
-        sets = [*self._finder.find(model), *(each for supply in self.supplies for each in supply())]
+        sets = [*self.finder.find(model), *(each for supply in self.supplies for each in supply())]
         by_group: dict[tuple[int, ...], list[Replicated]] = {}
         for replicated in sets:
             ranks = set(dist.get_process_group_ranks(replicated.group)).intersection(peers.ranks)
@@ -147,7 +147,7 @@ class ReplicaCheck:
         self._held = []
 
     def close(self) -> None:
-        self._finder.close()
+        self.finder.close()
         self.supplies = []
 
     def _hold(self, group: int, sets: Sequence[Replicated]) -> Iterator[_Held]:

@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from corechecker.checker import Checker
+from corechecker.checker import Checker, add_wrapper
 from corechecker.errors import CheckError
 from corechecker.options import Keywords, Options
 from corechecker.records.counters import counters
@@ -61,6 +61,7 @@ class CoreCheckerCallback(TrainerCallback):
             # No callback hears of an exception, so a step that raises closes the checker itself.
             self._replace(trainer, "training_step", self._closing_on_error(trainer.training_step))
             self._replace(trainer, "log", _counting(trainer.log, self.checker))
+            add_wrapper(self.checker, trainer.model_wrapped)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
