@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from corechecker.checks.replica_check import Comparison, ReplicaCheck
+from corechecker.news import News
 from corechecker.options import Options
 from corechecker.ranks import NoAnswerError, Peers, is_distributed, this_rank
 from corechecker.records.findings import Finding
 from corechecker.records.statements import LONGEST_PROBLEM, Statement
-from corechecker.steps import News
 
 MOST_SPEAKERS = 128
 """The most ranks that are heard in one step. Of the others only the count of findings is known."""

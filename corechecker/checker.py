@@ -19,6 +19,7 @@ from corechecker.devices import open_device
 from corechecker.errors import CheckError, CorruptionError
 from corechecker.listeners import Listener, Verdict
 from corechecker.messages import explain
+from corechecker.news import News
 from corechecker.options import Keywords, Options
 from corechecker.ranks import Peers, this_rank
 from corechecker.records.findings import Report
@@ -27,7 +28,7 @@ from corechecker.records.statements import Statement, naming
 from corechecker.reporting import open_listeners
 from corechecker.router import ROUTER
 from corechecker.schedule import BudgetSchedule, Schedule
-from corechecker.steps import CheckedStep, Checks, News
+from corechecker.steps import CheckedStep, Checks
 
 _LOG = logging.getLogger("corechecker")
 _listening_to_all: "weakref.WeakSet[Listener]" = weakref.WeakSet()

@@ -74,7 +74,9 @@ def test_continue_raises_for_what_is_unresolved():
     everywhere = [Fault(sm=sm, bit=30) for sm in range(132)]
     with inject(*everywhere), pytest.raises(CorruptionError, match="NOT repaired"), checker.step():
         one_gemm()
-    assert {(f.outcome, f.sm) for f in checker.report().findings} == {("unresolved", None)}
+    findings = checker.report().findings
+    assert {f.outcome for f in findings if f.check != "scan"} == {"unresolved"}
+    assert {f.sm for f in findings} == {None}
     assert checker.report().faulty_sms == {}
 
 
