@@ -1,7 +1,8 @@
 """A Megatron GPT with the architecture of a Hugging Face config, and its training step."""
 
+import contextlib
 import dataclasses
-import importlib.util
+import functools
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -24,8 +25,14 @@ from megatron.core.tensor_parallel import (
 from megatron.core.transformer import TransformerConfig
 
 from eval.megatron import shims
+from eval.megatron.architecture import head_size
+from eval.megatron.ranks import TIMEOUT
 
-TIMEOUT_MINUTES = 10
+FULL_RECOMPUTE = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,14 +50,7 @@ def start(layout: Layout, *, seed: int = 0) -> torch.device:
     on_cpu = dist.get_backend() == "gloo"
     if on_cpu:
         shims.install()
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.virtual_stages,
-        expert_model_parallel_size=layout.ep,
-        distributed_timeout_minutes=TIMEOUT_MINUTES,
-    )
+    _make_groups(layout, dist.group.WORLD)
     torch.manual_seed(seed)
     model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
     if on_cpu:
@@ -59,6 +59,19 @@ def start(layout: Layout, *, seed: int = 0) -> torch.device:
         torch.manual_seed(seed + parallel_state.get_pipeline_model_parallel_rank())
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@functools.lru_cache(maxsize=1)
+def _make_groups(layout: Layout, world: object) -> None:
+    """Does nothing if the last call was for this layout in this default group."""
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.virtual_stages,
+        expert_model_parallel_size=layout.ep,
+        distributed_timeout_minutes=TIMEOUT.seconds // 60,
+    )
 
 
 def tiny_config(*, layers: int = 2, experts: int | None = None) -> Any:
@@ -80,10 +93,6 @@ def tiny_config(*, layers: int = 2, experts: int | None = None) -> Any:
         num_experts_per_tok=2,
         moe_intermediate_size=32,
     )
-
-
-def head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
 def _transformer_config(config: Any, layout: Layout, dtype: torch.dtype, **more: Any) -> Any:
@@ -127,7 +136,13 @@ def _transformer_config(config: Any, layout: Layout, dtype: torch.dtype, **more:
 
 
 def build(
-    config: Any, layout: Layout, where: torch.device, dtype: torch.dtype, **options: Any
+    config: Any,
+    layout: Layout,
+    where: torch.device,
+    dtype: torch.dtype,
+    *,
+    transformer_engine: bool = False,
+    **options: Any,
 ) -> list[Any]:
     """This rank's chunks, one for each virtual stage. ``options`` go to ``TransformerConfig``."""
     on_cpu = where.type == "cpu"
@@ -135,7 +150,7 @@ def build(
         config, layout, dtype, use_cpu_initialization=on_cpu, **options
     )
     kind = {"num_experts": transformer.num_moe_experts, "qk_layernorm": transformer.qk_layernorm}
-    if not on_cpu and importlib.util.find_spec("transformer_engine"):
+    if transformer_engine:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**kind)
     else:
         spec = gpt_layer_specs.get_gpt_layer_local_spec(**kind, normalization="RMSNorm")
@@ -196,7 +211,9 @@ class Training:
             self.model,
         )
 
-    def forward_backward(self, batches: Sequence[torch.Tensor]) -> torch.Tensor:
+    def forward_backward(
+        self, batches: Sequence[torch.Tensor], *, forward_only: bool = False
+    ) -> torch.Tensor:
         """Leaves the gradients of the micro-batches, each (batch, sequence + 1) tokens.
 
         Returns their mean loss on the last pipeline stage, and 0 on the others.
@@ -211,7 +228,7 @@ class Training:
             num_microbatches=len(batches),
             micro_batch_size=batches[0].shape[0],
             seq_length=batches[0].shape[1] - 1,
-            forward_only=False,
+            forward_only=forward_only,
         )
         total = sum((each["loss"] for each in losses), torch.zeros((), device=self.where))
         return total / len(batches)
@@ -226,6 +243,18 @@ class Training:
         tokens = next(batches).to(self.where)
         # Without a mask Megatron's attention is causal, and RoPE needs no positions.
         return chunk(tokens[:, :-1], None, None, labels=tokens[:, 1:]), _mean_loss
+
+
+@contextlib.contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """Turns on the recompute of whole layers in a list of chunks, which share one config."""
+    fields = vars(model[0].config)
+    before = dict(fields)
+    fields.update(FULL_RECOMPUTE)
+    try:
+        yield
+    finally:
+        fields.update({name: before[name] for name in FULL_RECOMPUTE})
 
 
 def _mean_loss(losses: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:

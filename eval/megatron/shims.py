@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 
@@ -34,8 +35,23 @@ def _typed_as_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
     return type_
 
 
+def _shared(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron makes some twenty groups of a few sets of ranks, and each has a polling thread."""
+    made: dict[tuple[object, ...], Any] = {}
+
+    def create(ranks: list[int], **options: Any) -> Any:
+        if options.get("backend") is not None:  # these few it destroys again
+            return create_group(ranks, **options)
+        if (key := (dist.group.WORLD, *ranks)) not in made:
+            made[key] = create_group(ranks, **options)
+        return made[key]
+
+    return create
+
+
 @functools.cache
 def install() -> None:
+    from megatron.core import parallel_state
     from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
@@ -54,6 +70,7 @@ def install() -> None:
             "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
             "manual_seed": torch.default_generator.manual_seed,
         },
+        parallel_state: {"create_group": _shared(parallel_state.create_group)},
         random: {
             "_get_cuda_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
             "_set_cuda_rng_state": lambda state, *args, **kwargs: torch.set_rng_state(state),
