@@ -47,7 +47,7 @@ def report(
 
 
 def _write_page(summary: Summary, file: Path) -> None:
-    if file.suffix in (".json", ".jsonl", ".safetensors"):  # as in `--html run/*`
+    if file.suffix.lower() in (".json", ".jsonl", ".safetensors"):  # as in `--html run/*`
         raise terminal.UsageError(
             f"--html would write over {messages.quoted(file)}. Give it a name such as report.html."
         )

@@ -130,7 +130,7 @@ def _search(folder: Path, notes: Notes) -> Iterator[Path]:
         for path in (Path(parent, name) for name in sorted(names)):
             if fnmatch.fnmatch(path.name, "events-*-rank*.jsonl*"):  # also if zipped, to say so
                 yield path
-            elif path.suffix in (".json", ".jsonl") and path.is_file():
+            elif path.suffix.lower() in (".json", ".jsonl") and path.is_file():
                 try:
                     with path.open("rb") as file:
                         if _format(file.read(_HEAD)) in (event_log.FORMAT, findings.FORMAT):
@@ -143,6 +143,8 @@ def _format(head: bytes) -> str | None:
     """The first format named: a manifest, say, names its own before that of the report in it."""
     text = head.decode(json.detect_encoding(head), errors="replace")
     named = re.search(r'"format"\s*:\s*"([\w-]+)"', text)
+    if named is None and '"faulty_sms"' in text:  # with sorted keys, the findings come first
+        return findings.FORMAT
     return named[1] if named else None
 
 

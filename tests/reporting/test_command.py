@@ -216,7 +216,9 @@ def test_stored_reports_are_read_and_not_counted_twice(report, faulty, tmp_path)
     status, out, _ = report(FIXTURES / "report-v1.json", "--json")
     assert (status, out["faulty_sms"], out["findings"]) == (1, {"simulated-0": [17]}, 2)
     folder, own = faulty
-    (tmp_path / "mine.json").write_text(own.to_json())
+    (tmp_path / "mine.json").write_text(
+        json.dumps(json.loads(own.to_json()), sort_keys=True, indent=99)
+    )
     for paths in ([tmp_path], [tmp_path, folder]):
         status, out, _ = report(*paths, "--json", "--html", tmp_path / "new" / "page.html")
         assert (status, out["findings"], len(out["runs"])) == (1, own.findings_total, 1)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+from xml.etree import ElementTree
 
 import pytest
 from selenium import webdriver
@@ -13,6 +14,7 @@ from corechecker.options import Options
 from corechecker.reporting import page
 from corechecker.reporting.event_log import EventLog
 from corechecker.reporting.summary import summarise
+from scripts import demo_picture
 from tests.reporting.support import finding, run, verdict
 
 NAME = '"></td><img src=x onerror="alert(1)"><script>alert(2)</script>{{7*7}}'
@@ -105,3 +107,10 @@ def test_clean_takes_a_checked_step(show, tmp_path, steps, title):
     find = show()
     assert texts(find("h1")) == [title]
     assert not find("#findings, #next")
+
+
+def test_the_demos_picture_is_text_and_fetches_nothing():
+    drawn = demo_picture.draw("demo", "\x1b[31mSM <17> & [bold]\x1b[0m")
+    for svg, said in ((drawn, "SM <17> & [bold]"), (demo_picture.PICTURE.read_text(), "SM 17")):
+        assert said in "".join(ElementTree.fromstring(svg).itertext()).replace("\xa0", " ")
+        assert svg.count("http") == svg.count('xmlns="http') == 1
