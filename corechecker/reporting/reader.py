@@ -21,6 +21,7 @@ from corechecker.reporting import event_log
 Event = dict[str, Any]
 
 _HEAD = 4096
+_LOOK = 1 << 20  # a report whose keys were sorted names its format after its findings
 _GRAVE = ("finding", "omitted", "conviction")
 _NONE = type(None)
 _INT, _TEXT = (int,), (str,)
@@ -133,7 +134,7 @@ def _search(folder: Path, notes: Notes) -> Iterator[Path]:
             elif path.suffix.lower() in (".json", ".jsonl") and path.is_file():
                 try:
                     with path.open("rb") as file:
-                        if _format(file.read(_HEAD)) in (event_log.FORMAT, findings.FORMAT):
+                        if _format(file.read(_LOOK)) in (event_log.FORMAT, findings.FORMAT):
                             yield path
                 except OSError as error:
                     notes.add(path, f"cannot be read: {error.strerror}.")
@@ -143,8 +144,6 @@ def _format(head: bytes) -> str | None:
     """The first format named: a manifest, say, names its own before that of the report in it."""
     text = head.decode(json.detect_encoding(head), errors="replace")
     named = re.search(r'"format"\s*:\s*"([\w-]+)"', text)
-    if named is None and '"faulty_sms"' in text:  # with sorted keys, the findings come first
-        return findings.FORMAT
     return named[1] if named else None
 
 
