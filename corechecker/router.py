@@ -211,7 +211,8 @@ class _Router:
             self._faults = sum(self._injections.values(), ())
             if not self._injections:
                 self._faulty_devices = Devices()  # so that the next injection repeats this one
-            step, wanted = self._step, set()
+            step = self._step
+            wanted: set[tuple[str, str]] = set()
             if self._held or step is not None or self._injections:
                 wanted.update(_ALWAYS)
             if step is not None:
@@ -225,10 +226,10 @@ class _Router:
                 self._checkpoints.install()
             else:
                 self._checkpoints.remove()
-            if step is None and not self._injections:
-                transformer_engine.remove()
-            else:
+            if step is not None or self._injections:
                 transformer_engine.install(self)
+            elif not self._held:
+                transformer_engine.remove()
 
     def _handle(self, call: Call) -> Any:
         step, on_gpu = self._step, call.of.key == "CUDA"

@@ -28,6 +28,8 @@ _CONTEXT.set_forkserver_preload(
 
 def _rank_main(function, args, rank, size, folder, group_seconds):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    # gloo's threads spin on a lock whose holder they have preempted, unless they may not preempt.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
