@@ -186,8 +186,16 @@ def instructions_of(unit, target):
     }[unit]
 
 
-@pytest.mark.parametrize("target", CAPABILITIES)
-@pytest.mark.parametrize("unit", UNITS)
+ALIKE_EVERYWHERE = ("fp32", "fp64", "integer", "special", "shuffle")
+
+
+@pytest.mark.parametrize(
+    ("target", "unit"),
+    [
+        pytest.param(t, u, marks=[pytest.mark.slow] if t != 90 and u in ALIKE_EVERYWHERE else [])
+        for t, u in itertools.product(CAPABILITIES, UNITS)
+    ],
+)
 def test_each_probe_uses_its_unit(target, unit):
     device = OfflineDevice(target)
     if (target, unit) == (80, "fp8"):

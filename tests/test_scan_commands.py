@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import corechecker
 from corechecker import cli
 from corechecker.checks import evidence
 from corechecker.checks.scan import PROBES_IN_A_PASS, Scanner, one_pass, short_scan
@@ -16,6 +17,7 @@ from corechecker.cli import probing, terminal
 from corechecker.devices.probers import SimulatedProber
 from corechecker.devices.simulated import SimulatedDevice
 from corechecker.errors import CheckError
+from corechecker.faults import inject
 from corechecker.records.fault import UNITS, Fault, arm
 from corechecker.records.probes import TENSOR_CORE_UNITS
 from tests.contract.support import random_gemm, spread_gemm
@@ -100,8 +102,8 @@ def test_an_sm_that_is_never_reached_is_exit_2(command, monkeypatch):
     assert (status, "   0?   1 " in out, "not a pass" in out) == (2, True, True)
 
 
-@pytest.mark.parametrize(("inject", "expected"), [([], 2), (["--inject=sm=5"], 1)])
-def test_a_gpu_that_fails_leaves_the_others_their_verdict(command, monkeypatch, inject, expected):
+@pytest.mark.parametrize(("planted", "expected"), [([], 2), (["--inject=sm=5"], 1)])
+def test_a_gpu_that_fails_leaves_the_others_their_verdict(command, monkeypatch, planted, expected):
     ranks, poll = iter(range(3)), SimulatedProber.poll
 
     def open_next(where):
@@ -116,9 +118,9 @@ def test_a_gpu_that_fails_leaves_the_others_their_verdict(command, monkeypatch, 
     monkeypatch.setattr(
         SimulatedProber, "poll", lambda s, *a: poll(s, *a) if s.sm_count % 2 else 1 / 0
     )
-    status, out, _ = command("replay", EVIDENCE, "--seconds=0", "--json", *inject)
+    status, out, _ = command("replay", EVIDENCE, "--seconds=0", "--json", *planted)
     summary = json.loads(out)
-    assert (status, summary["faulty_sms"]) == (expected, {"simulated-1": [5]} if inject else {})
+    assert (status, summary["faulty_sms"]) == (expected, {"simulated-1": [5]} if planted else {})
     assert ["too old" in summary["problems"][0], "simulated-2" in summary["problems"][1]] == [1, 1]
 
 
@@ -193,6 +195,22 @@ def test_the_last_line_is_the_verdict_which_the_prolog_quotes(command):
 def test_a_files_words_stay_text(command, tmp_path):
     status, out, _ = command("replay", altered(tmp_path / "f", layer="[red]\x1b[2J"), *QUICK)
     assert (status, "\x1b" in out, r"[red]\x1b[2J" in out) == (0, False, True)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_the_step_that_raises_leaves_evidence_that_replays(command, tmp_path, wanted):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 128))
+    checker = corechecker.protect(model, run_dir=tmp_path, evidence=wanted)
+    with pytest.raises(corechecker.CorruptionError) as raised, inject(Fault(sm=3)), checker.step():
+        model(torch.randn(64, 32))
+    files = list(tmp_path.glob("evidence-*.safetensors"))
+    assert len(files) == wanted
+    for file in files:
+        (finding,) = raised.value.findings
+        status, out, _ = command("replay", file, *QUICK, "--json")
+        kept = json.loads(out)["evidence"]
+        assert (status, kept["sm"], kept["layer"], kept["step"]) == (0, "3", "0", "0")
+        assert 0 < finding.error == float(kept["error"]) < 1
 
 
 def capture(folder, gemm_of=spread_gemm, **where):
