@@ -35,19 +35,27 @@ class Phase:
 
 def phases(out: Path) -> list[Phase]:
     """The tests share the GPU, as their time goes to compiling. A measurement has it alone."""
-    workers = max(1, min(12, (os.cpu_count() or 1) - 2))
-    contract = ["tests/contract", "--on=cuda", "-v", "--tb=short", "-pno:cacheprovider"]
+    workers = max(1, min(10, (os.cpu_count() or 1) - 6))
+    pytest = ["-m", "pytest", "--on=cuda", "-v", "--tb=short", "-pno:cacheprovider"]
+    pytest += ["--dist=worksteal"]
+    others = [f"tests/test_{name}.py" for name in ("twins", "attention", "recompute", "healthy")]
+    others += ["tests/flash", "tests/te/test_cuda.py", "tests/test_checker.py"]
     campaign = ["--model=llama3.2-1b", "--scale=full", "--random-weights", "--plan=short"]
     tests = {
         "selftest": ["-m", "corechecker", "selftest", "--device=cuda:0"],
-        "contract": ["-m", "pytest", *contract, f"-n{workers}", "--dist=worksteal"],
+        "contract": [*pytest, "tests/contract", f"-n{workers}"],
+        "other-ops": [*pytest, *others, "-kcuda or flash or two_gpus", "-mslow or not slow", "-n6"],
         "faulty-step": ["-m", "scripts.faulty_step"],
     }
+    evidence = "tests/fixtures/evidence-v1.safetensors"
     return [
         Phase(tests),
+        Phase({"scan": ["-m", "corechecker", "scan", "--seconds=3", "--json"]}, 15),
+        Phase({"replay": ["-m", "corechecker", "replay", evidence, "--seconds=1", "--json"]}, 10),
         Phase({"overhead": ["-m", "eval.overhead", f"--out={out}", "--seconds=100"]}, 115),
-        Phase({"bench": ["kernels/bench.py", f"--out={out}", "--seconds=45"]}, 55),
-        Phase({"campaign": ["-m", "eval", *campaign, "--seconds=40", f"--out={out}"]}, 60),
+        Phase({"bench": ["kernels/bench.py", f"--out={out}", "--seconds=30"]}, 40),
+        Phase({"fingerprint": ["kernels/fingerprint_bench.py", f"--out={out}"]}, 20),
+        Phase({"campaign": ["-m", "eval", *campaign, "--seconds=30", f"--out={out}"]}, 50),
     ]
 
 

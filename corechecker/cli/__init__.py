@@ -1,13 +1,16 @@
 """The ``corechecker`` command. It exits 0 for clean, 1 for corruption, 2 for could not check."""
 
-import importlib
-import importlib.util
 import sys
 import traceback
 
 import typer
 
+from corechecker.cli.checkpoints import checkpoints
 from corechecker.cli.demo import demo
+from corechecker.cli.devices import devices
+from corechecker.cli.replay import replay
+from corechecker.cli.report import report
+from corechecker.cli.scan import scan
 from corechecker.cli.selftest import selftest
 from corechecker.cli.terminal import COULD_NOT_CHECK, UsageError
 from corechecker.errors import CheckError
@@ -18,11 +21,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command()(demo)
-app.command()(selftest)
-for _name in ("scan", "replay", "report", "checkpoints", "devices"):
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        app.command()(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+for command in (demo, selftest, scan, replay, report, checkpoints, devices):
+    app.command()(command)
 
 
 def main() -> None:
