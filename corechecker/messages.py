@@ -9,7 +9,7 @@ from corechecker.listeners import Verdict
 from corechecker.records.findings import Finding
 
 SIMULATED = "The GPU was simulated, so no hardware was tested."
-MEASURES = {"flops": "FLOPs", "sites": "op sites"}
+MEASURES = {"flops": "matrix FLOPs", "sites": "op sites"}
 HARMLESS = frozenset({"repaired", "outvoted"})
 
 _MOST_DEVICES = 8
@@ -19,9 +19,9 @@ _HINTS = {
 }
 _MEANINGS = {
     "repaired": "wrong and repaired",
-    "outvoted": "wrong only when run again, to no harm",
-    "unexplained": "at odds with a checksum or with memory, though all votes agreed",
-    "unresolved": "NOT repaired",
+    "outvoted": "wrong only in a replay, a twin or the scan",
+    "unexplained": "unexplained by any vote, and NOT repaired",
+    "unresolved": "unresolved, and NOT repaired",
 }
 _SIGNS = {
     "checksum": "a tile failed its checksum in {where}",

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
-from corechecker.checker import Checker, history
+from corechecker.checker import Checker, add_wrapper, history
 from corechecker.errors import CheckError
 from corechecker.options import Keywords, Options
 from corechecker.records.counters import counters
@@ -36,6 +36,8 @@ class CoreCheckerCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         checker = Checker(pl_module, self._options, first_step=trainer.global_step)
         self.checker, self._logged = self._run.enter_context(checker), None
+        if (wrapper := trainer.strategy.model) is not None:
+            add_wrapper(checker, wrapper)
         if not pl_module.automatic_optimization:
             for optimizer in trainer.optimizers:
                 self._watch(optimizer)

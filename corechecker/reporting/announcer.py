@@ -54,7 +54,7 @@ class Announcer:
             ]
         elif report.steps_checked:
             left = report.coverage.get("flops", {}).get("unchecked")
-            share = "" if left is None else f", {messages.percent(1 - left)} of their FLOPs"
+            share = "" if left is None else f", {messages.percent(1 - left)} of matrix FLOPs"
             gemms = count(report.gemms_checked, "GEMM")
             parts = [f"no corruption found, with {checked} checked ({gemms}{share})."]
         else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import json
 import shutil
 import sys
@@ -110,16 +111,18 @@ def test_neither_an_older_copy_nor_a_link_hides_a_finding(faulty, tmp_path):
 
 
 def four_ranks(folder):
-    model = small_model()
-    with corechecker.protect(model, run_dir=folder, replicas_every=0) as checker:
+    model, said = small_model(), io.StringIO()
+    options = {"run_dir": folder, "replicas_every": 0, "evidence": False}
+    with contextlib.redirect_stderr(said), corechecker.protect(model, **options) as checker:
         step(checker, model)
         with contextlib.suppress(corechecker.CorruptionError):
             step(checker, model, *[FAULT] * (dist.get_rank() == 2))
-    return checker.report().findings_total
+    return checker.report().findings_total, len(said.getvalue().splitlines())
 
 
 def test_ranks_merge_and_a_missing_one_hides_nothing(report, tmp_path):
-    total, *_ = on_ranks(4, four_ranks, tmp_path)
+    (total, *_), lines_said = zip(*on_ranks(4, four_ranks, tmp_path), strict=True)
+    assert lines_said == (2, 0, 0, 0)
     _, whole, _ = report(tmp_path, "--json")
     assert [(r["ranks"], r["steps_checked"]) for r in whole["runs"]] == [([0, 1, 2, 3], 2)]
     assert (whole["findings"], whole["notes"], len(whole["gpus"])) == (total, [], 4)

@@ -44,10 +44,10 @@ def test_a_finding_is_synced_before_the_error_and_outlasts_a_restart(tmp_path, m
     assert not synced
     with pytest.raises(CorruptionError) as caught:
         step(checker, model, FAULT)
-    for event in synced[0]:
+    for event in synced[-1]:
         del event["event"], event["time"]
-    assert [Finding.from_dict(event) for event in synced[0]] == caught.value.findings
-    assert caught.value.findings[0].tile is not None
+    assert [Finding.from_dict(event) for event in synced[-1]] == caught.value.findings
+    assert None not in (synced[-1][0][name] for name in ("shape", "tile", "error"))
     checker.close()
     run(tmp_path)
     assert [r.verdict for r in summarise([tmp_path]).runs] == ["corruption", "clean"]

@@ -143,6 +143,9 @@ def test_a_resumed_run_keeps_lightnings_step_numbers_and_logs_at_its_pace(tmp_pa
 
 
 def under_ddp():
+    healthy = CoreCheckerCallback(replicas_every=1)
+    fit(Automatic(), healthy, strategy="ddp", devices=2)
+    assert healthy.checker.report().replica_checks > 0
     module, callback = Automatic(), CoreCheckerCallback()
     faults = [FAULT] * (os.environ["RANK"] == "1")
     with inject(*faults), pytest.raises(CorruptionError):

@@ -27,6 +27,7 @@ def test_the_error_says_where_what_is_in_doubt_and_what_to_run(tmp_path):
     assert "gradients may be wrong" not in text
     commands = [shlex.split(line, comments=True) for line in text.split("Next:\n")[1].splitlines()]
     assert ["corechecker", "report", str(folder)] in commands
+    assert ["corechecker", "replay", *map(str, folder.glob("*.safetensors"))] in commands
 
 
 @pytest.mark.parametrize(
