@@ -12,11 +12,14 @@ from corechecker.checks.replica_check import Comparison, ReplicaCheck
 from corechecker.news import News
 from corechecker.options import Options
 from corechecker.ranks import NoAnswerError, Peers, is_distributed, this_rank
+from corechecker.records.fault import SAVED
 from corechecker.records.findings import Finding
 from corechecker.records.statements import LONGEST_PROBLEM, Statement
 
 MOST_SPEAKERS = 128
 """The most ranks that are heard in one step. Of the others only the count of findings is known."""
+
+MOST_TIED = 8
 
 _TOPICS = ("problem", "unresolved", "unexplained", "repaired", "outvoted")
 
@@ -119,6 +122,10 @@ class Agreement:
             return Agreed(statement(lost), own, None)
         finally:
             self._replicas.forget()
+        differing = list(dict.fromkeys(f.rank for f in shared.findings if f.check == "recompute"))
+        if len(differing) > 1:
+            own = _tied(own, differing)
+            shared = dataclasses.replace(shared, findings=_tied(shared.findings, differing))
         if discord:
             shared = dataclasses.replace(shared, problems=[discord, *shared.problems])
         elif news.idle and not signals.busy:
@@ -138,6 +145,19 @@ class Agreement:
                 f"and rank {this_rank()} at {step}. All must enter checker.step() equally often."
             )
         return None
+
+
+def _tied(findings: Sequence[Finding], differing: Sequence[int]) -> list[Finding]:
+    """A collective inside a checkpoint carries one rank's error into its partners' activations.
+
+    Only a saved input that changed is surely a rank's own.
+    """
+    return [
+        dataclasses.replace(f, tied_with=tuple(r for r in differing if r != f.rank)[:MOST_TIED])
+        if f.check == "recompute" and f.op != SAVED
+        else f
+        for f in findings
+    ]
 
 
 def _here(problem: str) -> str:

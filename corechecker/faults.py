@@ -4,10 +4,11 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from corechecker.checks.opening import require_sms
 from corechecker.devices import open_device
 from corechecker.ranks import this_rank
 from corechecker.records.fault import Fault, arm
-from corechecker.router import ROUTER, require_sms
+from corechecker.router import ROUTER
 
 __all__ = ["Fault", "inject"]
 

@@ -12,8 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from corechecker.checks import selftest
-from corechecker.devices import Device, open_device
+from corechecker.checks.opening import Devices
 from corechecker.devices.op_injection import FaultySite, Strikes, aimed_at, ops_aimed_at
 from corechecker.intercept import transformer_engine
 from corechecker.intercept.calls import Call
@@ -21,7 +20,6 @@ from corechecker.intercept.checkpoints import CheckpointPatches, Watcher
 from corechecker.intercept.layers import current_phase
 from corechecker.intercept.operands import READERS, NoProduct
 from corechecker.intercept.overrides import KEYS, Overrides, bypassed, is_bypassed
-from corechecker.ranks import this_rank
 from corechecker.records.fault import SAVED, ArmedFault
 from corechecker.records.gemm import Gemm
 from corechecker.records.ops import FULL_NAMES, MATRIX_KINDS, OPS, Kind
@@ -49,50 +47,6 @@ class Step(Protocol):
         """Lists a call as unchecked."""
 
     def watch(self) -> Watcher: ...
-
-
-class Devices(dict[torch.device, Device]):
-    """Opens each device on its first use."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._ready: dict[tuple[int, str], Device] = {}
-        self._lock = threading.RLock()
-
-    def at(self, where: torch.device) -> Device:
-        if where not in self:
-            with self._lock:
-                if where.type == "cuda":
-                    selftest.require(where, None)
-                if where not in self:
-                    self[where] = open_device(where, this_rank())
-        return self[where]
-
-    def ready_for(self, gemm: Gemm, faults: Sequence[ArmedFault]) -> Device:
-        key = gemm.out.get_device(), gemm.precision
-        if (device := self._ready.get(key)) is None:
-            where = gemm.out.device
-            with self._lock:
-                if where.type == "cuda":
-                    selftest.require(where, gemm.precision)
-                device = self._ready[key] = self.at(where)
-        if faults:
-            require_sms(faults, device)
-        return device
-
-    def synchronize(self) -> None:
-        for device in list(self.values()):
-            device.synchronize()
-
-
-def require_sms(faults: Sequence[ArmedFault], device: Device) -> None:
-    """A fault that can never strike would make a test pass for the wrong reason."""
-    for armed in faults:
-        if armed.fault.sm not in (None, *device.sms):
-            raise ValueError(
-                f"The {device.name} has no SM {armed.fault.sm}. Give the Fault an sm from "
-                f"{device.sms[0]} to {device.sms[-1]}."
-            )
 
 
 class _Router:

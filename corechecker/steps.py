@@ -13,6 +13,7 @@ from torch import nn
 from corechecker.checks import recompute
 from corechecker.checks.coverage import Coverage
 from corechecker.checks.evidence import Collector
+from corechecker.checks.opening import Devices
 from corechecker.checks.rota import Rota
 from corechecker.checks.sites import SiteChecks
 from corechecker.errors import CheckError
@@ -26,7 +27,7 @@ from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm
 from corechecker.records.ops import FULL_NAMES, OPS, Kind
 from corechecker.records.work import Site
-from corechecker.router import ROUTER, Devices
+from corechecker.router import ROUTER
 
 _UNREPEATABLE = [op for op, name in FULL_NAMES.items() if OPS[name] is Kind.UNREPEATABLE]
 

@@ -26,7 +26,7 @@ import triton
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from corechecker.devices import Device
-from corechecker.records.tiling import TABLE, TABLE_FILE, Tiling, shape_class, tilings_for
+from corechecker.records.tiling import NARROW, TABLE, TABLE_FILE, Tiling, shape_class, tilings_for
 from scripts import shapes, timing
 from scripts.offline import OfflineDevice, flaws
 
@@ -70,7 +70,7 @@ def workloads(uses: Sequence[shapes.Use], sms: int) -> dict[str, Workload]:
     calls: dict[str, Counter[shapes.Case]] = defaultdict(Counter)
     for use in uses:
         case = use.case
-        if case.groups == 1 and case.m > 32:  # fewer rows are computed transposed, as "narrow"
+        if case.groups == 1 and case.m > NARROW:  # fewer rows are computed transposed, as "narrow"
             calls[shape_class(1, case.m, case.n, sms)][case] += use.calls
     return {
         name: sorted(own.items(), key=lambda pair: -pair[0].flops * pair[1])[:CASES_PER_CLASS]

@@ -15,11 +15,11 @@ import corechecker
 from corechecker import CheckError, CorruptionError
 from corechecker.checker import history, listen, listen_to_all
 from corechecker.checks import selftest
+from corechecker.checks.opening import Devices
 from corechecker.devices import arithmetic, open_device, simulated
 from corechecker.faults import Fault, inject
 from corechecker.options import Keywords, Options
 from corechecker.records.history import History
-from corechecker.router import Devices
 from tests.models import backward, same_weights, tiny, train
 
 FAULT = Fault(sm=17, bit=28)

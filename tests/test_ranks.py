@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import corechecker
 from corechecker import CheckError, CorruptionError, Report, agreement, ranks
@@ -150,7 +151,7 @@ def test_all_raise_when_one_could_not_check():
     model = DistributedDataParallel(mlp())
     with corechecker.protect(model) as checker, pytest.MonkeyPatch.context() as patches:
         if rank:
-            patches.setattr("corechecker.router.open_device", no_kernels)
+            patches.setattr("corechecker.checks.opening.open_device", no_kernels)
         with pytest.raises(CheckError, match="on rank 1, the kernels cannot start"):
             train(model, checker, 1, rows=8)
 
@@ -381,3 +382,24 @@ def test_accelerate_launch(loop, tmp_path):
     assert first.findings == second.findings
     assert {(f.step, f.rank, f.sm) for f in first.findings} == {(2, 1, 17)}
     assert (first.steps, first.steps_checked, first.replica_checks) == (3, 3, 2)
+
+
+@on_each_of(2)
+def test_a_recomputation_that_a_partner_spoiled_accuses_no_healthy_gpu():
+    class Summing(nn.Module):
+        def forward(self, x):
+            total = x.detach().clone()
+            dist.all_reduce(total)
+            return x + total
+
+    model = nn.Sequential(nn.Linear(16, 16), nn.SiLU(), Summing(), nn.Linear(16, 16))
+
+    def blamed(fault):
+        checker = corechecker.protect(model, twins=0, replicas_every=0)
+        with pytest.raises(CorruptionError) as caught, checker, inject(fault), checker.step():
+            checkpoint(model, torch.randn(8, 16), use_reentrant=False).sum().backward()
+        return [(f.rank, f.op, f.tied_with) for f in caught.value.findings]
+
+    assert blamed(Fault(op="saved", rank=1)) == [(0, "checkpoint", (1,)), (1, "saved", None)]
+    both = [(0, "checkpoint", (1,)), (1, "checkpoint", (0,))]
+    assert blamed(Fault(op="silu", call=0, rank=1)) == both

@@ -12,13 +12,13 @@ import typer
 from rich.console import Console
 
 from corechecker import identity
+from corechecker.checks.opening import require_sms
 from corechecker.checks.scan import Scan, Scanner, Symptom
 from corechecker.cli import terminal
 from corechecker.cli.terminal import UsageError
 from corechecker.devices import open_device
 from corechecker.records.fault import UNITS, Fault, arm
 from corechecker.records.probes import Probe
-from corechecker.router import require_sms
 
 FAULT_FIELDS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(["sm", "bit", "bits", "rows", "columns", "run", "strikes", "seed"], int),

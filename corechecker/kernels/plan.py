@@ -56,7 +56,6 @@ class Plan:
         self.tiling, self.transposed = tiling, transposed
         self.shape = groups, m, n, k
         self.strides = tuple(map(_strides, (a, b, out, addend)))
-        self.out_dtype = out.dtype
         self.strips = slots(m, tiling.rows, groups, gemm.ragged == "rows")
         width = cdiv(n, tiling.columns)
         self.tiles = self.strips * width
