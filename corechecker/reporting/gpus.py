@@ -96,7 +96,7 @@ class Gpu:
             if self.convicted:
                 return "Recurring: the other ranks logged its conviction. Its own log is missing."
             if self.findings:
-                return "Replicas differed, and the evidence cannot tell which is wrong."
+                return "Ranks differed, and the evidence cannot tell which is wrong."
             return "No finding."
         (first, last), *others = self.spells.values()
         when = f"{len(self.spells)} runs" if others else steps(first, last)

@@ -195,3 +195,12 @@ def test_identity_of_this_machine(where, device):
     facts = identity.gpu(device.id)
     assert (facts["pci"] is not None) == (where.type == "cuda")
     assert identity.gpu("GPU-none")["serial"] is None
+
+
+def test_a_tie_between_ranks_is_corruption_and_blames_no_gpu(tmp_path):
+    log = event_log.EventLog(tmp_path, Options())
+    log.step_ended(verdict(finding(check="replica", outcome="unresolved", tied_with=(4,))))
+    log.closed(verdict().report())
+    summary = summarise([tmp_path])
+    assert (summary.verdict, summary.gpus[0].pattern) == ("corruption", None)
+    assert summary.gpus[0].history.startswith("Ranks differed")
