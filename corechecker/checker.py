@@ -148,6 +148,7 @@ class Checker:
             faulty_sms=self._faulty_sms(),
             steps=self._history.steps,
             steps_checked=self._history.steps_checked,
+            steps_failed=self._history.steps_failed,
             last_clean_step=self._history.last_clean_step,
             replica_checks=self._history.replica_checks,
             gemms_checked=self._checks.gemms_checked,

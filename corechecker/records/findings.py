@@ -63,6 +63,7 @@ class Report:
     totals: dict[str, dict[str, int]] = field(default_factory=dict)
     last_clean_step: int | None = None
     replica_checks: int = 0
+    steps_failed: int = 0
 
     def to_json(self) -> str:
         """The report as a JSON object, with its format's name and version."""

@@ -10,6 +10,7 @@ class History:
     """Steps begun."""
 
     steps_checked: int = 0
+    steps_failed: int = 0
     last_clean_step: int | None = None
     """The newest checked step without a finding, unless replicas have disagreed about it since."""
 
@@ -29,6 +30,7 @@ class History:
         return replace(
             self,
             steps_checked=self.steps_checked + checked,
+            steps_failed=self.steps_failed + (not checked),
             last_clean_step=step if clean else self.last_clean_step,
             settled_step=step if clean and not replicated else self.settled_step,
             first_finding_step=step if found and first is None else first,

@@ -32,7 +32,6 @@ class Announcer:
 
     def __init__(self, options: Options) -> None:
         self._run_dir = options.run_dir
-        self._steps_failed = 0
         if options.budget is not None:
             which = f"steps within {100 * options.budget:g}% of the run's time"
         else:
@@ -42,7 +41,7 @@ class Announcer:
         LOG.info("corechecker %s: checking %s%s%s.", corechecker.__version__, which, where, log)
 
     def step_ended(self, verdict: Verdict) -> None:
-        self._steps_failed += bool(verdict.problems)
+        """A finding has its own exception or warning."""
 
     def closed(self, report: Report) -> None:
         checked = f"{report.steps_checked:,} of {count(report.steps, 'step')}"
@@ -59,13 +58,13 @@ class Announcer:
             parts = [f"no corruption found, with {checked} checked ({gemms}{share})."]
         else:
             parts = [f"NOTHING WAS CHECKED in {count(report.steps, 'step')}."]
-        if self._steps_failed:
-            parts.append(f"{count(self._steps_failed, 'step')} could not be checked.")
+        if report.steps_failed:
+            parts.append(f"{count(report.steps_failed, 'step')} could not be checked.")
         if report.unchecked:
             parts.append(f"Not checked: {messages.some(sorted(report.unchecked))}.")
         if report.simulated:
             parts.append(messages.SIMULATED)
         if report.findings_total and self._run_dir is not None:
             parts.append(f"Next: {messages.report_command(self._run_dir)}")
-        healthy = report.steps_checked and not (report.findings_total or self._steps_failed)
+        healthy = report.steps_checked and not (report.findings_total or report.steps_failed)
         LOG.log(logging.INFO if healthy else logging.WARNING, "corechecker: %s", " ".join(parts))

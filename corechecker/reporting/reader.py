@@ -254,7 +254,10 @@ def _report(text: str, path: Path, notes: Notes) -> Iterator[Event]:
         counts = report.steps, report.steps_checked, report.gemms_checked, report.tiles_replayed
         valid = (
             all(_is_valid(event, event["event"]) for event in events)
-            and all(type(number) is int for number in (*counts, report.last_clean_step or 0))
+            and all(
+                type(number) is int
+                for number in (*counts, report.steps_failed, report.last_clean_step or 0)
+            )
             and _has_counts(report.coverage, report.unchecked)
         )
     except (AttributeError, TypeError):

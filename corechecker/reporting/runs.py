@@ -77,6 +77,7 @@ class Run:
             simulated=bool(report.simulated),
             steps=report.steps,
             steps_checked=report.steps_checked,
+            steps_failed=report.steps_failed,
             gemms_checked=report.gemms_checked,
             tiles_replayed=report.tiles_replayed,
             unchecked=Counter(report.unchecked),
@@ -207,7 +208,8 @@ class Run:
             yield f"{count(self.findings, 'finding')}, the first in step {first}."
             yield f"In doubt: {self.doubt}."
         if self.steps_failed:
-            yield f"{count(self.steps_failed, 'step')} could not be checked, first {self.problem}"
+            why = f", first {self.problem}" if self.problem else "."
+            yield f"{count(self.steps_failed, 'step')} could not be checked{why}"
         if self.unchecked:
             ops = [f"{op} ({count(calls, 'call')})" for op, calls in self.unchecked.most_common()]
             yield f"Not checked: {messages.some(ops)}."

@@ -11,6 +11,7 @@ from pathlib import Path
 import hypothesis
 import hypothesis.strategies as st
 import pytest
+import torch
 import torch.distributed as dist
 
 import corechecker
@@ -228,6 +229,13 @@ def test_stored_reports_are_read_and_not_counted_twice(report, faulty, tmp_path)
     (tmp_path / "mine.json").write_text(run(None).to_json())
     assert report(tmp_path)[0] == 0
     (tmp_path / "mine.json").write_text(run(None, steps=0).to_json())
+    assert report(tmp_path)[0] == 2
+    with corechecker.protect(torch.nn.Identity()) as checker:
+        with checker.step():
+            torch.eye(2) @ torch.eye(2)
+        with pytest.raises(corechecker.CheckError), checker.step():
+            pass
+    (tmp_path / "mine.json").write_text(checker.report().to_json())
     assert report(tmp_path)[0] == 2
 
 
