@@ -1,0 +1,106 @@
+"""Protects the training loop of Megatron-LM, which has no callbacks, by wrapping its functions."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Unpack
+
+from corechecker.checker import Checker
+from corechecker.errors import CheckError
+from corechecker.integrations.megatron.opening import open_on
+from corechecker.options import Keywords, Options
+
+_LOOP = "megatron.training.training"
+_BY_HAND = "Call corechecker.integrations.megatron.protect in your training loop instead."
+
+
+class ProtectedPretrain:
+    """Checks the training steps of the ``pretrain(...)`` that is called inside this context.
+
+    It takes the options of ``corechecker.protect``. ``checker`` is None until training starts.
+    """
+
+    def __init__(self, **options: Unpack[Keywords]) -> None:
+        self.checker: Checker | None = None
+        self._options = Options.of(options)
+        self._undo = contextlib.ExitStack()
+        self._training = False
+
+    def __enter__(self) -> "ProtectedPretrain":
+        try:
+            loop = importlib.import_module(_LOOP)
+        except ModuleNotFoundError as error:
+            raise CheckError(
+                f"{_LOOP} cannot be imported ({error}). It is part of Megatron-LM's repository, "
+                f"not of the megatron-core package: run from a clone. Otherwise: {_BY_HAND}"
+            ) from error
+        step = getattr(loop, "train_step", None)
+        takes = inspect.signature(step).parameters if step and hasattr(loop, "train") else ()
+        if "model" not in takes or "optimizer" not in takes:
+            raise CheckError(
+                f"{loop.__file__} does not have the train() and train_step(model, optimizer, ...) "
+                f"of Megatron-LM 0.16 to 0.19. {_BY_HAND}"
+            )
+        for name, wrapper in (("train", self._train), ("train_step", self._train_step)):
+            inner = getattr(loop, name)
+            wrapped = functools.update_wrapper(functools.partial(wrapper, loop, inner), inner)
+            self._undo.enter_context(_replaced(loop, name, wrapped))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        self._undo.close()
+        self._close()
+        if self.checker is None and kind is None:
+            warnings.warn(
+                f"corechecker checked nothing: no step went through {_LOOP}.train_step. If the job "
+                f"trained all the same: {_BY_HAND}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _train(self, loop: Any, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An in-process restart calls this again, with another model and other process groups."""
+        try:
+            return train(*args, **kwargs)
+        finally:
+            self._close()
+
+    def _train_step(self, loop: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(step).bind(*args, **kwargs).arguments
+        optimizer, update = given["optimizer"], given["optimizer"].step
+        if self.checker is None or not self._training:
+            first_step = loop.get_args().curr_iteration
+            self.checker = open_on(given["model"], optimizer, self._options, first_step)
+            self._training = True
+        # The step lasts until the update, and so includes the passes that Megatron repeats to
+        # validate a result. It compares their bits, so they must all use the same kernels.
+        with contextlib.ExitStack() as checking:
+            checking.enter_context(self.checker.step())
+
+            def update_after_verdict(*args: Any, **kwargs: Any) -> Any:
+                checking.close()
+                return update(*args, **kwargs)
+
+            with _replaced(optimizer, "step", update_after_verdict):
+                return step(*args, **kwargs)
+
+    def _close(self) -> None:
+        self._training = False
+        if self.checker is not None:
+            self.checker.close()
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
