@@ -90,6 +90,9 @@ def _join(rank: int, size: int, folder: str, on_gpu: bool) -> None:
         torch.cuda.set_device(rank)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if sys.platform == "linux":  # else gloo's threads preempt the holder of a lock, and spin
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         sys.modules.update(dict.fromkeys(GPU_ONLY))  # type: ignore[arg-type]
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     dist.init_process_group(

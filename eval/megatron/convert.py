@@ -1,0 +1,131 @@
+"""Writes and reads Megatron's own formats. It runs on a rank, where Megatron can be imported."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.datasets import indexed_dataset
+from torch.distributed.checkpoint import CheckpointException
+
+from eval.errors import UsageError
+from eval.megatron import gpt
+
+RELEASE = "release"
+"""Megatron-LM's name for a checkpoint of weights alone, from which training starts at step 0."""
+
+_WHOLE = {
+    "embedding.word_embeddings": "model.embed_tokens",
+    "decoder.final_layernorm": "model.norm",
+    "output_layer": "lm_head",
+}
+_IN_LAYER = {
+    "input_layernorm": ["input_layernorm"],
+    "self_attention.linear_qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "self_attention.q_layernorm": ["self_attn.q_norm"],
+    "self_attention.k_layernorm": ["self_attn.k_norm"],
+    "self_attention.linear_proj": ["self_attn.o_proj"],
+    "pre_mlp_layernorm": ["post_attention_layernorm"],
+    "mlp.linear_fc1": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.linear_fc2": ["mlp.down_proj"],
+}
+
+
+def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
+    """Converts the safetensors files in ``source``. It needs the model's size in memory."""
+    with contextlib.ExitStack() as opened:
+        files = _open_tensors(source, opened)
+
+        def take(name: str) -> torch.Tensor:
+            if name not in files:
+                raise UsageError(f"{source} lacks the tensor {name}. Fetch the model again.")
+            tensor: torch.Tensor = files.pop(name).get_tensor(name)
+            return tensor
+
+        dtype = next(iter(files.values())).get_tensor(next(iter(files))).dtype
+        where = gpt.start(layout := gpt.Layout())
+        (model,) = gpt.build(config, layout, where, dtype, perform_initialization=False)
+        for name, parameter in model.named_parameters():
+            parts = [take(each) for each in _sources(name)]
+            if sum(part.numel() for part in parts) != parameter.numel() or any(
+                part.shape[1:] != parameter.shape[1:] for part in parts
+            ):
+                raise UsageError(
+                    f"In {source}, {_sources(name)[0]} does not have the shape that config.json "
+                    "gives it. Fetch the model again."
+                )
+            # Megatron keeps each group's queries, key and value together, and the MLP's gate first.
+            groups = config.num_key_value_heads if "linear_qkv" in name else 1
+            joined = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1)
+            parameter.data.copy_(joined.flatten(0, 1))
+    if left := [name for name in files if not name.endswith(("inv_freq", "lm_head.weight"))]:
+        raise UsageError(f"{source} has tensors that its config.json has no place for: {left[0]}.")
+    (folder / RELEASE).mkdir()
+    state = {"model": model.sharded_state_dict(), "checkpoint_version": 3.0, "iteration": 0}
+    try:
+        dist_checkpointing.save(
+            state, str(folder / RELEASE), content_metadata={"singleton_local_shards": False}
+        )
+    except (CheckpointException, RuntimeError) as error:  # torch's writer hides the OSError
+        raise OSError(str(error).strip().splitlines()[-1]) from error
+    (folder / "latest_checkpointed_iteration.txt").write_text(RELEASE)
+
+
+def _open_tensors(source: Path, opened: contextlib.ExitStack) -> dict[str, Any]:
+    """The open file of each tensor."""
+    index, files = source / "model.safetensors.index.json", {}
+    try:
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
+        for name in sorted(set(shards or ["model.safetensors"])):
+            file = opened.enter_context(safetensors.safe_open(source / name, "pt"))
+            files |= dict.fromkeys(file.keys(), file)
+    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise UsageError(
+            f"The weights in {source} cannot be read ({error}). Give a folder that save_pretrained "
+            "wrote, or fetch the model again."
+        ) from error
+    return files
+
+
+def _sources(name: str) -> list[str]:
+    """Hugging Face's names for the parts of one of Megatron's parameters."""
+    module, _, kind = name.rpartition(".")
+    if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", module):
+        return [f"model.layers.{layer[1]}.{part}.{kind}" for part in _IN_LAYER[layer[2]]]
+    return [f"{_WHOLE[module]}.{kind}"]
+
+
+def load_checkpoint(chunks: Sequence[Any], folder: Path) -> None:
+    """Fills this rank's chunks, in any layout."""
+    for chunk in chunks:
+        # Extra state holds FP8's scales, and differs with the kind of layer.
+        wanted = {k: v for k, v in chunk.sharded_state_dict().items() if "_extra_state" not in k}
+        loaded = dist_checkpointing.load({"model": wanted}, str(folder / RELEASE))["model"]
+        for name, parameter in chunk.named_parameters():
+            parameter.data.copy_(loaded[name])
+
+
+def write_tokens(documents: Sequence[str], tokenizer: Any, prefix: Path) -> int:
+    """Each document ends with the end-of-text token. Returns the number of tokens."""
+    dtype = indexed_dataset.DType.optimal_dtype(len(tokenizer))
+    builder = indexed_dataset.IndexedDatasetBuilder(f"{prefix}.bin", dtype)
+    for start in range(0, len(documents), 256):
+        for ids in tokenizer(list(documents[start : start + 256]), verbose=False).input_ids:
+            builder.add_document([*ids, tokenizer.eos_token_id], [len(ids) + 1])
+    builder.finalize(f"{prefix}.idx")
+    return sum(builder.sequence_lengths)
+
+
+def read_tokens(prefix: Path, most: int) -> torch.Tensor:
+    """The first tokens, across documents."""
+    data = indexed_dataset.IndexedDataset(str(prefix))
+    starts = itertools.accumulate(map(int, data.sequence_lengths), initial=0)
+    count = min(len(data), sum(start < most for start in starts))
+    return torch.from_numpy(np.concatenate(data[:count])[:most].astype(np.int64))

@@ -1,0 +1,210 @@
+"""A rank's side of the evaluation: the single-GPU campaign and timing, on a Megatron model."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import corechecker
+from corechecker.faults import Fault
+from corechecker.integrations import megatron
+from eval import overhead, split, subject, timing
+from eval.campaign import Campaign, deterministic
+from eval.errors import UsageError
+from eval.megatron import convert, gpt
+from eval.plan import Key, Plan
+from eval.trial import Trial
+
+MOST_TOKENS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Subject(subject.Subject):
+    """Whatever a trial decides by is gathered, so that all ranks take the same course."""
+
+    training: gpt.Training
+    sm_ids: int
+    """Of one rank."""
+
+    def loss(self, index: int, *, held_out: bool = False) -> torch.Tensor:
+        return self._pass(self.ids(index, held_out=held_out), forward_only=True)
+
+    def backward(self, index: int) -> torch.Tensor:
+        return self._pass(self.ids(index), forward_only=False)
+
+    def protect(self) -> corechecker.Checker:
+        return megatron.protect(self.training.model, on_fault="continue")
+
+    def place(self, faults: tuple[Fault, ...], chance: random.Random) -> tuple[Fault, ...]:
+        rank = chance.randrange(dist.get_world_size())
+        return tuple(dataclasses.replace(fault, rank=rank) for fault in faults)
+
+    def sm_id(self, rank: int | None, sm: int) -> int:
+        assert rank is not None
+        return rank * self.sm_ids + sm
+
+    def gradients(self) -> list[int]:
+        return _gathered(subject.digest(p.main_grad for p in self.model.parameters()))
+
+    def weights(self) -> list[int]:
+        return _gathered(super().weights())
+
+    @contextlib.contextmanager
+    def fine_tuning(self) -> Iterator[Callable[[], float]]:
+        optimizer = self.training.optimizer
+        optimizer.reload_model_params()
+        saved = [(p, p.detach().to("cpu", copy=True)) for p in self.model.parameters()]
+        try:
+            yield lambda: float(optimizer.step()[1])
+        finally:
+            for parameter, value in saved:
+                parameter.data.copy_(value)
+            for each in optimizer.chained_optimizers:
+                each.optimizer.state.clear()
+            for group in optimizer.param_groups:
+                group.pop("step", None)  # where the fused Adams count
+
+    def _pass(self, ids: torch.Tensor, *, forward_only: bool) -> torch.Tensor:
+        loss = self.training.forward_backward(ids.split(1), forward_only=forward_only)
+        return torch.tensor(gpt.global_loss(loss), dtype=torch.float64)
+
+
+def _gathered(numbers: list[int]) -> list[int]:
+    of_each: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(of_each, numbers)
+    return [number for each in of_each for number in each]
+
+
+_campaigns: list[tuple[Subject, Campaign]] = []
+"""This rank's one, which lasts from call to call."""
+
+
+def load(
+    config: Any, sizes: dict[str, int], source: Any, plan: Plan, seed: int, sm_ids: int
+) -> None:
+    """``source`` is the prepared checkpoint and tokens, or for random weights a text's bytes."""
+    # Entered before the first GEMM, because cuBLAS reads its setting then.
+    with deterministic():
+        training = gpt.Training(config, gpt.Layout(**sizes), lr=subject.LEARNING_RATE, seed=seed)
+        if isinstance(source, bytes):
+            tokens = torch.tensor(list(source[:MOST_TOKENS]))
+        else:
+            checkpoint, prefix = map(Path, source)
+            convert.load_checkpoint(training.chunks, checkpoint)
+            tokens = convert.read_tokens(prefix, MOST_TOKENS)
+        loaded = Subject(
+            model=nn.ModuleList(training.model),
+            where=training.where,
+            tokens=tokens,
+            batch=plan.batch,
+            length=plan.tokens + 1,  # with the last token's label
+            seed=seed,
+            training=training,
+            sm_ids=sm_ids,
+        )
+        _campaigns[:] = [(loaded, Campaign(loaded, plan))]
+
+
+def run(key: Key) -> Trial:
+    """A trial of whole steps, which all ranks run together."""
+    with deterministic():
+        return _campaigns[0][1].run(key)
+
+
+def run_alone(key: Key) -> Trial:
+    """A trial on the GEMMs that this rank captured."""
+    trial, sm_id = run(key), _campaigns[0][0].sm_id
+    for sms in (trial.planted, trial.named, trial.convicted):
+        sms[:] = [sm_id(dist.get_rank(), sm) for sm in sms]
+    return trial
+
+
+class Meter(timing.Meter):
+    """The latest clock and the highest peak of all ranks, so that they all time the same steps."""
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._hosts = dist.new_group(backend="gloo")  # NCCL would wait for the GPU
+
+    def clock(self) -> float:
+        return self._highest(super().clock())
+
+    def peak(self) -> int:
+        return int(self._highest(super().peak()))
+
+    def _highest(self, value: float) -> float:
+        highest = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(highest, dist.ReduceOp.MAX, self._hosts)
+        return float(highest)
+
+
+class Workload(timing.Workload):
+    """Optimizer steps of Megatron's own, with one sequence in each micro-batch."""
+
+    def __init__(self, training: gpt.Training, vocabulary: int, batch: int, tokens: int) -> None:
+        self.model, self.micro_batches = nn.ModuleList(training.model), batch
+        self.model.device = training.where
+        ids = gpt.random_batches(0, vocabulary=vocabulary, count=batch, batch=1, sequence=tokens)
+        self._training, self._batches = training, [each.to(training.where) for each in ids]
+
+    def step(self, protection: contextlib.AbstractContextManager[object]) -> None:
+        try:
+            with protection:
+                self._training.forward_backward(self._batches)
+            self._training.optimizer.step()
+        except torch.OutOfMemoryError as error:
+            # One rank cannot skip a mode and go on, as a single GPU does.
+            raise UsageError(
+                "A GPU ran out of memory while overhead was measured. The trials are saved. Give "
+                "--overhead-seconds 0 for the report without it."
+            ) from error
+
+
+def measure(config: Any, sizes: dict[str, int], seconds: float) -> dict[str, Any]:
+    """Overhead with the layers that people train with, timed for ``seconds`` once warm."""
+    on_gpu = dist.get_backend() != "gloo"
+    engine = on_gpu and importlib.util.find_spec("transformer_engine") is not None
+    fused = on_gpu and importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
+    training = gpt.Training(
+        config,
+        gpt.Layout(**sizes),
+        lr=1e-6,
+        transformer_engine=engine,
+        gradient_accumulation_fusion=fused,
+    )
+
+    def protect(model: nn.ModuleList, **options: Any) -> corechecker.Checker:
+        return megatron.protect(list(model), optimizer=training.optimizer, **options)
+
+    @contextlib.contextmanager
+    def recomputing(model: nn.ModuleList, *, recompute: bool) -> Iterator[timing.Guard]:
+        with gpt.recomputing(model), protect(model, recompute=recompute) as checker:
+            yield timing.Guard(checker.step)
+
+    workload = Workload(training, config.vocab_size, overhead.BATCH, overhead.TOKENS)
+    modes, meter = timing.modes_of(protect), Meter(training.where)
+    del modes["sdcguard"]
+    for on in (True, False):
+        modes[f"recompute={on}"] = timing.Mode(
+            functools.partial(recomputing, recompute=on), steps=6
+        )
+    parts = {"unprotected": timing.UNPROTECTED, "every=1": modes["every=1"]}
+    splits = {name: split.split(workload, mode, split.cuda_event) for name, mode in parts.items()}
+    compared = timing.compare(workload, modes, meter, meter.now() + seconds)
+    compared["skipped"]["sdcguard"] = "it wraps nn.Linear, which Megatron does not use"
+    return {
+        "batch": overhead.BATCH,
+        "tokens": overhead.TOKENS,
+        "micro_batches": workload.micro_batches,
+        "attention": "Transformer Engine's" if engine else "unfused",
+        **compared,
+        "split_s": splits,
+    }
