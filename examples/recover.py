@@ -71,7 +71,7 @@ def train(arguments: argparse.Namespace, where: torch.device) -> None:
                 for _ in range(start.accumulation):
                     tokens = data[next(batches)]
                     loss = nn.functional.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:])
-                    (loss / start.accumulation).backward()  # type: ignore[no-untyped-call]
+                    (loss / start.accumulation).backward()
                     total += loss.detach() / start.accumulation
             optimizer.step()
             scheduler.step()

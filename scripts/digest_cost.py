@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from corechecker.recovery import Checkpoints, discovery, files
 from corechecker.recovery.team import Team
@@ -45,7 +45,7 @@ def _row(folder: Path, megabytes: int, repeats: int) -> dict[str, float]:
     optimizer.step()
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     saves: dict[str, Callable[[], object]] = {
-        "torch": lambda: dcp.save(state, checkpoint_id=folder),
+        "torch": lambda: save(state, checkpoint_id=folder),
         "ours": lambda: Checkpoints(folder).save(model, optimizer, step=1, global_batch=1),
     }
     seconds: dict[str, list[float]] = {name: [] for name in (*saves, "read")}

@@ -100,7 +100,9 @@ def _scan(path: Path) -> dict[str, list[int]] | None:
             raise ValueError(f"it has format version {scan['version']}. Upgrade corechecker")
         if scan["verdict"] == "could not check":
             raise ValueError("the scan could not check. Run it again")
-        found = {each["device"]: [] for each in scan["devices"] if each["symptoms"]}
+        found: dict[str, list[int]] = {
+            each["device"]: [] for each in scan["devices"] if each["symptoms"]
+        }
         return {**found, **scan["faulty_sms"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} cannot be used: {error}.") from error

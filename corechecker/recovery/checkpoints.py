@@ -178,7 +178,8 @@ class Checkpoints:
             state, small = _open(model, optimizer, scheduler, extra)
             return state, small, _topology(state, team, data_parallel)
 
-        state, small, topology = team.each(prepare)
+        with refusing("This run cannot resume"):
+            state, small, topology = team.each(prepare)
         taken = self._choose(team, state.kind, path, allow_suspect, start_afresh)
         start = taken.start(team, global_batch, micro_batch, topology["data_parallel"])
         if (folder := start.path) is not None:
@@ -207,7 +208,9 @@ class Checkpoints:
     ) -> Start:
         """Like ``resume``, for checkpoints that other code loads: hand it the result's ``path``."""
         team = Team()
-        _require(1, global_batch=global_batch, micro_batch=micro_batch, data_parallel=data_parallel)
+        with refusing("This run cannot resume"):
+            _require(1, global_batch=global_batch, micro_batch=micro_batch)
+            _require(1, data_parallel=data_parallel)
         taken = self._choose(team, None, path, allow_suspect, start_afresh)
         start = taken.start(team, global_batch, micro_batch, data_parallel or team.size)
         return self._store.begin(taken, start, team)
@@ -259,7 +262,7 @@ class Checkpoints:
 def _open(
     model: Model, optimizer: Any, scheduler: Stateful | None, extra: Mapping[str, Stateful] | None
 ) -> tuple[State, dict[str, Stateful]]:
-    modules = list(model) if isinstance(model, list | tuple) else [model]
+    modules: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise TypeError(f"The model must be an nn.Module or a list, not {type(model).__name__}.")
     given = dict(extra or {})

@@ -90,7 +90,7 @@ def candidates(directory: Path, only: Path | None) -> list[Checkpoint]:
 
 def choose(found: list[Checkpoint], team: Team, *, allow_suspect: bool = False) -> Choice:
     """Takes the first that is whole and not suspect. Only those up to it are read."""
-    passed_over = []
+    passed_over: list[Checkpoint] = []
     for place, each in enumerate(found):
         if not each.contents.lacks and (allow_suspect or not each.suspicion):
             each = each.verified(team)

@@ -89,7 +89,7 @@ def read(folder: Path, companions: Mapping[str, Stateful], team: Team) -> dict[s
                 f"go to another number of ranks. Leave it out of resume(); for a data loader, the "
                 "result's `samples` and `batches()` give the position."
             )
-        return {name: unpack(mine[name]) for name in companions if name in mine}
+        return {name: unpack(data) for name, data in mine.items() if data and name in companions}
 
     states = team.each(unpacked)
     if unused := [name for name in mine if name not in companions and not name.startswith(RANDOM)]:

@@ -50,11 +50,10 @@ class Start:
 
         @functools.lru_cache(maxsize=2)
         def order(epoch: int) -> Any:
+            if seed is None:
+                return range(size)
             # numpy promises that RandomState, unlike its newer generators, will never change.
-            shuffled = seed is not None
-            return (
-                np.random.RandomState([seed, epoch]).permutation(size) if shuffled else range(size)
-            )
+            return np.random.RandomState([seed, epoch]).permutation(size)
 
         firsts = itertools.count(
             self.samples + rank * self.micro_batch, self.data_parallel * self.micro_batch

@@ -12,15 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
     set_model_state_dict,
 )
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from corechecker.recovery import files, foreign
@@ -76,14 +79,14 @@ class TorchState:
     def begin_save(
         self, folder: Path, team: Team, *, asynchronous: bool
     ) -> Callable[[Team], files.Digests]:
-        writer, system = dcp.FileSystemWriter(folder), files.DigestingFileSystem()
+        writer, system = FileSystemWriter(folder), files.DigestingFileSystem()
         writer.fs = system
         state = team.each(lambda: writer.stage(self._state()) if asynchronous else self._state())
         _hush()
 
         def finish(team: Team) -> files.Digests:
             with failing_as(SaveError):
-                dcp.save(state, storage_writer=writer, process_group=team.group)
+                state_dict_saver.save(state, storage_writer=writer, process_group=team.group)
             return team.combine(lambda: system.digests, files.merged)
 
         return finish
@@ -91,7 +94,7 @@ class TorchState:
     def begin_load(self, folder: Path, team: Team) -> Callable[[], None]:
         """Refuses what does not fit. Only the function that it returns changes anything."""
         _hush()
-        saved = team.each(lambda: dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+        saved = team.each(lambda: FileSystemReader(folder).read_metadata().state_dict_metadata)
         weights = self._flat_weights()
         names = [self._names[p] for optimizer in self._optimizers for p in _owned(optimizer)]
         packed: dict[str, Any] = {_SETTINGS + name: b"" for name in names}
@@ -100,7 +103,9 @@ class TorchState:
             team,
             wanted={key: _form(value) for key, value in (weights | packed).items()},
             saved={
-                key: (tuple(each.size), each.properties.dtype) if hasattr(each, "size") else None
+                key: (tuple(each.size), each.properties.dtype)
+                if isinstance(each, TensorStorageMetadata)
+                else None
                 for key, each in saved.items()
                 if not key.startswith(_STATE)
             },
@@ -135,14 +140,18 @@ class TorchState:
                     name, own = self._names[parameter], whole["state"].get(index, {})
                     tensors = {k: v for k, v in own.items() if isinstance(v, torch.Tensor)}
                     others = {k: v for k, v in own.items() if k not in tensors}
-                    if _holds_shards(others):
-                        raise TypeError(f"The optimizer nests sharded tensors for {name}.")
+                    if isinstance(parameter, DTensor) and not _reshardable(own, parameter):
+                        raise TypeError(
+                            f"The optimizer's state for {name} is not sharded like the parameter, "
+                            "so it could not be put together again. Save with the optimizer's own "
+                            "code, and call Checkpoints.adopt()."
+                        )
                     state |= {f"{_STATE}{name}.{key}": value for key, value in tensors.items()}
                     state[_SETTINGS + name] = pack(
                         {
                             "optimizer": _class_name(optimizer),
                             "group": options,
-                            "sharded": {k: isinstance(v, DTensor) for k, v in tensors.items()},
+                            "tensors": list(tensors),
                             "others": others,
                         }
                     )
@@ -175,7 +184,7 @@ class TorchState:
         for optimizer in self._optimizers:
             for parameter in _owned(optimizer):
                 name = self._names[parameter]
-                for key in settings[name]["sharded"]:
+                for key in settings[name]["tensors"]:
                     stored = saved[full := f"{_STATE}{name}.{key}"]
                     size, dtype = stored.size, stored.properties.dtype
                     present = optimizer.state.get(parameter, {}).get(key)
@@ -200,14 +209,8 @@ class TorchState:
             indices = [index for group in own_groups for index in group["params"]]
             for parameter, index in zip(_owned(optimizer), indices, strict=True):
                 name = self._names[parameter]
-                own = dict(settings[name]["others"])
-                for key, sharded in settings[name]["sharded"].items():
-                    own[key] = value = tensors[f"{_STATE}{name}.{key}"]
-                    spread = isinstance(parameter, DTensor) and (sharded or value.dim())
-                    if spread and not isinstance(value, DTensor):  # such as Adafactor's row means
-                        own[key] = distribute_tensor(
-                            value, parameter.device_mesh, src_data_rank=None
-                        )
+                own = {key: tensors[f"{_STATE}{name}.{key}"] for key in settings[name]["tensors"]}
+                own |= settings[name]["others"]
                 if own:
                     state[index] = own
             whole = {**optimizer.state_dict(), "state": state, "param_groups": own_groups}
@@ -260,7 +263,7 @@ def failing_as(kind: type[Exception]) -> Iterator[None]:
     """torch raises one rank's failure on all, but as a BaseException full of tracebacks."""
     try:
         yield
-    except dcp.CheckpointException as error:
+    except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         if not isinstance(cause, Exception):
             raise cause from None
@@ -270,7 +273,7 @@ def failing_as(kind: type[Exception]) -> Iterator[None]:
 
 def _load(state: dict[str, Any], folder: Path) -> None:
     with failing_as(ResumeError):
-        dcp.load(state, storage_reader=dcp.FileSystemReader(folder))
+        state_dict_loader.load(state, storage_reader=FileSystemReader(folder))
 
 
 def _hush() -> None:
@@ -286,7 +289,7 @@ def _is_weight(name: str, value: object) -> bool:
     return isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
 
 
-def _owned(optimizer: Any) -> list[nn.Parameter]:
+def _owned(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -303,9 +306,17 @@ def _parameters(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Param
     return found
 
 
-def _holds_shards(value: object) -> bool:
+def _reshardable(state: Mapping[str, Any], parameter: DTensor) -> bool:
+    """Anything else might be this rank's own part, and only one rank's would be saved."""
+    return all(
+        value.shape == parameter.shape if isinstance(value, DTensor) else _is_plain(value)
+        for value in state.values()
+    )
+
+
+def _is_plain(value: object) -> bool:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return any(map(_holds_shards, value))
-    return isinstance(value, DTensor)
+        return all(map(_is_plain, value))
+    return not isinstance(value, DTensor) and not (isinstance(value, torch.Tensor) and value.dim())

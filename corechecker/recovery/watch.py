@@ -31,6 +31,9 @@ class Watch:
         self._next = _BEFORE_ALL
         """The number that the open checker gives to its next step."""
 
+        self._since_clean: int | None = None
+        """The steps since the last clean checked one, if this run has had one."""
+
         self._count_from(0, Record())
         self._vouched: int | None = None
         """The user's count at the newest checkpoint that no finding can reach."""
@@ -128,7 +131,7 @@ class Watch:
     def _count_from(self, step: int, record: Record) -> None:
         self._base_step, self._base = step, record
         self._steps = self._checked = self._findings = 0
-        self._since_clean: int | None = None
+        self._since_clean = None
         self._faulty_sms: dict[str, list[int]] = {}
 
     def _condemn(self, verdict: Verdict) -> None:
@@ -161,7 +164,7 @@ class Watch:
     def _leave_note(self, verdict: Verdict) -> None:
         if this_rank() not in (0, verdict.findings[0].rank) or not self._directory.is_dir():
             return
-        named = {finding.device: [] for finding in verdict.findings if not finding.tied_with}
+        named: dict[str, list[int]] = {f.device: [] for f in verdict.findings if not f.tied_with}
         known = self._note.devices if self._note else {}
         note = notes.Note(devices=named | known | verdict.faulty_sms, suspect_after=self._vouched)
         if note != self._note:

@@ -1,5 +1,6 @@
 """Megatron-Core's own models and optimizers, on the CPU over gloo."""
 
+import argparse
 import json
 import multiprocessing
 import resource
@@ -89,9 +90,10 @@ def refusals(folder):
     run.train([0])
     metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
     state = {"model": run.training.chunks[0].sharded_state_dict()}
+    arguments = argparse.Namespace(global_batch_size=BATCH, tensor_model_parallel_size=2)
     state["optimizer"] = run.parts[1].sharded_state_dict(state, metadata=metadata)
     (theirs := folder / "theirs" / "iter_0000001").mkdir(parents=True, exist_ok=True)
-    dist_checkpointing.save(state, str(theirs))
+    dist_checkpointing.save(state | {"args": arguments, "iteration": 1}, str(theirs))
     with pytest.raises(SaveError, match="dp_reshardable format, which cannot be resharded"):
         Checkpoints(theirs.parent).adopt(theirs, step=1, global_batch=BATCH)
 
@@ -116,6 +118,8 @@ def test_layouts_change_and_what_cannot_is_refused(tmp_path):
     assert "4 layers cannot be shared evenly at PP=3. The nearest PPs that fit are 2 and 4" in out
     _, out, _ = command("checkpoints", tmp_path / "theirs", "--tp", 4)
     assert "would not work: its optimizer is in Megatron's dp_reshardable format" in out
+    (row,) = json.loads(command("checkpoints", tmp_path / "theirs", "--json")[1])["checkpoints"]
+    assert (row["step"], row["global_batch"], row["topology"]) == (1, 8, {"tensor_parallel": 2})
     flip(shard := dense / "step-00000002" / "__3_1.distcp")
     status, out, _ = command("checkpoints", dense, "--json")
     assert (status, json.loads(out)["resume_from"]) == (1, None)

@@ -218,6 +218,8 @@ class Picky:
         (lambda: Job(network().append(nn.Linear(16, 16))), {}, "nothing for model.3.weight"),
         (lambda: Job(network()[:1].append(nn.ZeroPad1d(3))), {}, "no place for model.2.bias"),
         (lambda: Job(optimizer=lambda m: torch.optim.SGD(m.parameters())), {}, "AdamW .*not SGD"),
+        (Job, {"global_batch": 0}, "global_batch must"),
+        (lambda: Job(optimizer=lambda _: Job().optimizer), {}, "not the model's"),
         (Job, {"extra": {"loader": Picky()}}, "no state for 'loader'"),
         (Job, {"extra": {"picky": Picky()}}, "'picky' does not fit"),
     ],

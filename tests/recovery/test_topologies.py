@@ -97,6 +97,9 @@ def on_three(folder):
     assert_same(torch.get_rng_state(), drawn_from)
     with pytest.raises(ResumeError, match="nearest world sizes that fit are 2 and 4"):
         job.resume(Checkpoints(folder / "new"), global_batch=8, start_afresh=True)
+    job.optimizer.state[job.model[0].weight]["own_part"] = torch.zeros(2)
+    with pytest.raises(TypeError, match="not sharded like the parameter"):
+        job.save(checkpoints)
 
     # Pipeline stages, of which one is wrong: the others must not load either.
     whole = Job(shares_batch=False)

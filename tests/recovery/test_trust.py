@@ -5,6 +5,7 @@ import os
 import threading
 
 import pytest
+import torch
 
 import corechecker
 from corechecker.faults import inject
@@ -169,3 +170,19 @@ def test_pruning_reads_the_last_trustworthy_checkpoint_before_it_relies_on_it(tm
         with inject(FAULT):
             run(job, checker, checkpoints, 1, 1)
     assert job.resume(checkpoints).step == 1
+
+
+def test_checkpoints_that_other_code_saves_and_loads_get_the_same_choice(tmp_path):
+    job, checkpoints = Job(), Checkpoints(tmp_path, keep=2)
+    with corechecker.protect(job.model) as checker:
+        for step in (1, 2, 3):
+            job.train(1, checker)
+            (tmp_path / f"iter_{step}").mkdir()
+            torch.save(job.model.state_dict(), tmp_path / f"iter_{step}" / "weights.pt")
+            checkpoints.adopt(f"iter_{step}", step=step, global_batch=8)
+        job.fail(checker)
+    assert trusts(tmp_path) == [(2, "checked"), (3, "suspect")]
+    start = Checkpoints(tmp_path).choose(global_batch=8, data_parallel=2, micro_batch=3)
+    assert (start.path.name, start.samples, start.accumulation) == ("iter_2", 16, 2)
+    with pytest.raises(ResumeError, match="other code saved it"):
+        job.resume(checkpoints)
