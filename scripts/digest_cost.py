@@ -3,7 +3,8 @@
     python -m scripts.digest_cost FOLDER
 
 The baseline is torch.distributed.checkpoint's own save of the same tensors into the same folder.
-The two take turns at going first, and each figure is a median.
+Against it go the same save with digests, and all of Checkpoints.save. The order is reversed at each
+turn, and each figure is a median.
 """
 
 import argparse
@@ -16,9 +17,11 @@ import tracemalloc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from corechecker.recovery import Checkpoints, discovery, files
@@ -46,29 +49,37 @@ def _row(folder: Path, megabytes: int, repeats: int) -> dict[str, float]:
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     saves: dict[str, Callable[[], object]] = {
         "torch": lambda: save(state, checkpoint_id=folder),
+        "digested": lambda: _digested_save(state, folder),
         "ours": lambda: Checkpoints(folder).save(model, optimizer, step=1, global_batch=1),
     }
     seconds: dict[str, list[float]] = {name: [] for name in (*saves, "read")}
     for turn in range(repeats + 1):  # the first warms up
-        for name in sorted(saves, reverse=turn % 2 == 0):
+        for name in list(saves)[:: 1 if turn % 2 else -1]:
             seconds[name].append(_seconds(saves[name]))
             if name == "torch":  # as for the Trainer's and Megatron's, which we do not write
                 seconds["read"].append(
                     _seconds(lambda: files.digest_folder(folder, Team(), but="#"))
                 )
             shutil.rmtree(folder)
-    torchs, ours, read = (statistics.median(each[1:]) for each in seconds.values())
+    torchs, digested, ours, read = (statistics.median(each[1:]) for each in seconds.values())
     save_peak = _peak(saves["ours"])
     (saved,) = discovery.survey(folder)
     assert saved.manifest is not None
     return {
         "megabytes": sum(each.bytes for each in saved.manifest.files.values()) / 1e6,
         "torch_seconds": torchs,
+        "added_by_digests": digested / torchs - 1,
         "added_by_whole_save": ours / torchs - 1,
         "added_by_reading_back": read / torchs,
         "save_peak_megabytes": save_peak,
         "verify_peak_megabytes": _peak(lambda: saved.verified(Team())),
     }
+
+
+def _digested_save(state: dict[str, Any], folder: Path) -> None:
+    writer = FileSystemWriter(folder)
+    writer.fs = files.DigestingFileSystem()
+    save(state, storage_writer=writer)
 
 
 def _seconds(work: Callable[[], object]) -> float:

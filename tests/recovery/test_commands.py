@@ -21,12 +21,28 @@ from tests.recovery.support import Job, command, flip, trusts
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recover.py"
 
 
-def torchrun(ranks, *arguments):
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+# The same torchrun, whose ranks are forked with torch imported: that is most of their time.
+FORKING = [
+    "-c",
+    "import gc, torch._dynamo, torch.distributed.fsdp, torch.distributed.run as run, "
+    "corechecker.recovery; gc.freeze(); run.main()",
+    "--run-path",
+    "--start-method=fork",
+]
+PLAIN = ["-m", "torch.distributed.run"]
+
+
+def torchrun(how, ranks, *arguments):
+    launch = [sys.executable, *how, f"--nproc-per-node={ranks}"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return subprocess.run(
         [*launch, *local, EXAMPLE, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(EXAMPLE.parents[1]), "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ
+        | {
+            "PYTHONPATH": str(EXAMPLE.parents[1]),
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+        },
         capture_output=True,
         text=True,
         timeout=900,
@@ -39,9 +55,10 @@ def losses(run):
     }
 
 
-def test_four_ranks_stop_at_a_fault_and_three_finish(tmp_path):
+@pytest.mark.parametrize("how", [FORKING, pytest.param(PLAIN, marks=pytest.mark.slow)])
+def test_four_ranks_stop_at_a_fault_and_three_finish(tmp_path, how):
     checkpoints = tmp_path / "checkpoints"
-    first = torchrun(4, tmp_path, "--start-afresh", "--faulty-rank", 2)
+    first = torchrun(how, 4, tmp_path, "--start-afresh", "--faulty-rank", 2)
     assert first.returncode == 1
     assert all(f"Rank {rank} stops." in first.stderr for rank in range(4)), first.stderr
     assert trusts(checkpoints) == [(4, "sampled"), (6, "suspect"), (8, "suspect")]
@@ -51,7 +68,7 @@ def test_four_ranks_stop_at_a_fault_and_three_finish(tmp_path):
     assert status == 1
     assert "step-00000004.\nOn 3 ranks with TP=1 and PP=1 it would work" in out
 
-    second = torchrun(3, tmp_path)
+    second = torchrun(how, 3, tmp_path)
     assert second.returncode == 0, second.stderr
     assert list(losses(second)) == list(range(4, 12))
     assert losses(second)[4] == pytest.approx(losses(first)[4], abs=2e-5)
@@ -87,6 +104,7 @@ def shorten(path):
     os.truncate(path, 100)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("harm", [None, flip, shorten, Path.unlink])
 def test_another_programs_distributed_checkpoint(tmp_path, harm):
     dcp.save({"weight": torch.randn(9000), "epoch": 3}, checkpoint_id=tmp_path / "ckpt_7")
@@ -127,6 +145,12 @@ def test_healthy_gpus_go_by_uuid(tmp_path, monkeypatch):
     assert "unknown" in command("devices")[1]
     notes.Note(devices={f"GPU-{each}": [] for each in "abc"}, suspect_after=None).write(note)
     assert command("devices", "--healthy", tmp_path)[:2] == (1, "")
+
+
+def test_a_scan_names_gpus_too(tmp_path):
+    options = ["--device", "simulated", "--seconds", 0, "--inject", "sm=77,unit=fp32", "--json"]
+    (scan := tmp_path / "scan.out").write_text(command("scan", *options)[1], encoding="utf-16")
+    assert command("devices", "--healthy", "--simulated", 2, scan)[:2] == (0, "1\n")
 
 
 def test_no_value_is_printed_without_a_sound_source(tmp_path):

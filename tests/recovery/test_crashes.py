@@ -1,5 +1,6 @@
 """Kills and full disks, which are real: a signal, and the limit on a file's size."""
 
+import gc
 import itertools
 import os
 import resource
@@ -8,6 +9,7 @@ import signal
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import corechecker
@@ -41,7 +43,8 @@ def killed(work, point=None):
 
 def kill_saves(folder):
     dist.destroy_process_group()
-    job, states, steps = Job(network()[:1].append(network()[2]), shares_batch=False), {}, []
+    gc.freeze()  # or each child would copy the whole heap
+    job, states, steps = Job(torch.nn.Linear(16, 16, bias=False)), {}, []
     job.train(1)
     job.save(Checkpoints(folder / "first"))
     states[1] = job.state()
@@ -51,7 +54,7 @@ def kill_saves(folder):
         copy = shutil.copytree(folder / "first", folder / str(point))
         checkpoints = Checkpoints(copy, keep=1)
         died = killed(lambda checkpoints=checkpoints: job.save(checkpoints), point)
-        again = Job(network(seed=1)[:1].append(network(seed=1)[2]))
+        again = Job(torch.nn.Linear(16, 16, bias=False))
         steps.append(again.resume(checkpoints).step)
         assert_same(again.state(), states[again.step])
         again.save(checkpoints, step=3)

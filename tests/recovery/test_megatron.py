@@ -1,6 +1,7 @@
 """Megatron-Core's own models and optimizers, on the CPU over gloo."""
 
 import argparse
+import gc
 import json
 import multiprocessing
 import resource
@@ -17,7 +18,7 @@ BATCH = 8
 
 
 class Run:
-    def __init__(self, layout, seed, *, layers=4, experts=None, **options):
+    def __init__(self, layout, seed, *, layers=2, experts=None, **options):
         from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
         from eval.megatron.gpt import Layout, Training, tiny_config
@@ -72,22 +73,24 @@ def across(folder, first, others, tolerance=1e-5, **options):
     for index, layout in enumerate(others):
         again = Run(layout, 1, **options)
         assert again.resume(Checkpoints(folder)).step == 2
-        copy = again.save(Checkpoints(folder.with_name(f"{folder.name}-{index}")))
+        resaved = again.save(Checkpoints(folder.with_name(f"{folder.name}-{index}")))
         if dist.get_rank() == 0:
-            assert_same(whole_tensors(copy), whole_tensors(saved))
+            assert_same(whole_tensors(resaved), whole_tensors(saved))
         assert again.train(range(2, 7)) == pytest.approx(losses, rel=tolerance)
+    return again
 
 
-def refusals(folder):
+def refusals(folder, run):
     from megatron.core import dist_checkpointing
 
-    run = Run({"tp": 2, "pp": 2}, 1, layers=2)
-    before = [each.clone() for each in run.parts[0][0].parameters()]
-    with pytest.raises(ResumeError, match="does not fit"):
+    (chunk,) = run.training.chunks
+    chunk.register_buffer("added", torch.zeros(3))
+    before = [each.clone() for each in chunk.parameters()]
+    with pytest.raises(ResumeError, match="holds nothing for added"):
         run.resume(Checkpoints(folder / "dense"))
-    assert_same(list(run.parts[0][0].parameters()), before)
+    assert_same(list(chunk.parameters()), before)
+    del chunk.added
 
-    run.train([0])
     metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
     state = {"model": run.training.chunks[0].sharded_state_dict()}
     arguments = argparse.Namespace(global_batch_size=BATCH, tensor_model_parallel_size=2)
@@ -104,18 +107,26 @@ def refusals(folder):
 
 
 def quick(folder):
-    across(folder / "dense", {"tp": 2, "pp": 2}, [{"pp": 2, "virtual_stages": 2}, {"tp": 2}])
-    across(folder / "moe", {"ep": 2}, [{"ep": 1, "pp": 2}], layers=2, experts=4)
-    refusals(folder)
+    gc.freeze()  # Megatron collects in every save and load
+    refusals(folder, across(folder / "dense", {"tp": 2, "pp": 2}, [{"pp": 2}, {"tp": 2}]))
+
+
+def experts(folder):
+    gc.freeze()
+    across(folder, {"ep": 2}, [{"ep": 1}], experts=4)
+
+
+def test_experts_move_between_ranks(tmp_path):
+    on_ranks(2, experts, tmp_path / "moe")
 
 
 def test_layouts_change_and_what_cannot_is_refused(tmp_path):
     on_ranks(4, quick, tmp_path, seconds=400)
     dense = tmp_path / "dense"
-    assert command("checkpoints", dense, "--world-size", 8, "--tp", 1, "--pp", 4)[0] == 0
+    assert command("checkpoints", dense, "--world-size", 8, "--tp", 4, "--pp", 1)[0] == 0
     status, out, _ = command("checkpoints", dense, "--world-size", 6, "--pp", 3)
     assert status == 2
-    assert "4 layers cannot be shared evenly at PP=3. The nearest PPs that fit are 2 and 4" in out
+    assert "2 layers cannot be shared evenly at PP=3. The nearest PP that fits is 2" in out
     _, out, _ = command("checkpoints", tmp_path / "theirs", "--tp", 4)
     assert "would not work: its optimizer is in Megatron's dp_reshardable format" in out
     (row,) = json.loads(command("checkpoints", tmp_path / "theirs", "--json")[1])["checkpoints"]
@@ -129,7 +140,9 @@ def test_layouts_change_and_what_cannot_is_refused(tmp_path):
 def thorough(folder):
     from megatron.core.dist_checkpointing.strategies import filesystem_async
 
-    first, others = {"tp": 2, "pp": 2}, [{"pp": 4}]
+    gc.freeze()
+    first, others = {"tp": 2, "pp": 2}, [{"pp": 2}]
+    across(folder / "virtual", first, [{"pp": 2, "virtual_stages": 2}, {"pp": 4}], layers=4)
     across(folder / "plain", first, others, distributed_optimizer=False)
     across(folder / "half", first, others, 5e-3, distributed_optimizer=False, dtype=torch.bfloat16)
     across(folder / "moe", {"ep": 1}, [{"ep": 4}], experts=4, distributed_optimizer=False)

@@ -42,7 +42,7 @@ def before(style, folder, asynchronous):
 
 def after(style, folder):
     job = job_with(style, 1)
-    start = job.resume(Checkpoints(folder), micro_batch=20)
+    start = job.resume(Checkpoints(folder), micro_batch=9)
     return job.state(), job.train(5), start
 
 
@@ -62,9 +62,9 @@ def test_state_is_equal_and_five_more_losses_match(tmp_path, first, ranks, secon
     for resumed_state, resumed_losses, start in on_ranks(others, after, second, tmp_path):
         assert_same(resumed_state, state)
         assert resumed_losses == pytest.approx(losses, rel=1e-5)
-        assert (start.step, start.samples, start.micro_batch) == (3, 3 * BATCH, 16)
+        assert (start.step, start.samples, start.micro_batch) == (3, 3 * BATCH, 8)
         assert start.data_parallel == (1 if second == "tp" else others)
-        assert start.accumulation * start.data_parallel == 6
+        assert start.accumulation * start.data_parallel == 12
 
 
 class Position:

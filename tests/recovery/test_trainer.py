@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import shutil
 
 import pytest
+import torch
 import transformers
 
 from corechecker import CorruptionError
@@ -13,6 +15,7 @@ from corechecker.hf_patches import CoreCheckerCallback
 from corechecker.recovery import ResumeError, manifest
 from corechecker.recovery.manifest import Manifest
 from tests.models import same_weights, tiny, tokens
+from tests.processes import on_ranks
 from tests.recovery.support import FAULT, command, flip, trusts
 from tests.test_callback import After
 
@@ -124,3 +127,21 @@ def test_checkpoints_from_before_the_callback_are_listed_and_resumed(tmp_path):
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
     trainer_in(tmp_path, CoreCheckerCallback(), **options).train(resume_from_checkpoint=True)
     assert Manifest.read(tmp_path / "checkpoint-2").record.trust == "sampled"
+
+
+def on_two(folder):
+    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE="2")
+    options = {"per_device_train_batch_size": 1, "save_total_limit": 3, "ddp_backend": "gloo"}
+    faulty_run(folder, 3, "raise", **options)
+
+
+@pytest.mark.slow
+def test_two_ranks_save_and_one_resumes(tmp_path):
+    on_ranks(2, on_two, tmp_path / "out")
+    assert trusts(tmp_path / "out") == [(1, "checked"), (2, "checked"), (3, "suspect")]
+    assert "rng_state_1.pth" in Manifest.read(tmp_path / "out" / "checkpoint-2").files
+    resumed = trainer_in(tmp_path / "out", CoreCheckerCallback(), per_device_train_batch_size=2)
+    resumed.train(resume_from_checkpoint=True)
+    healthy = trainer_in(tmp_path / "healthy", per_device_train_batch_size=2)
+    healthy.train()
+    torch.testing.assert_close(resumed.model.state_dict(), healthy.model.state_dict())
