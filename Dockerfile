@@ -3,7 +3,7 @@ ARG BASE=nvcr.io/nvidia/pytorch:26.07-py3
 FROM ${BASE}
 
 # --no-deps for corechecker itself, so that pip leaves NVIDIA's torch and Triton in place.
-RUN pip install --no-cache-dir "transformers>=5.17" "typer>=0.15" "rich>=13" \
+RUN pip install --no-cache-dir "transformers>=5.17" "typer>=0.15" "rich>=13.8" \
     jinja2 nvidia-ml-py prometheus-client safetensors xxhash \
     accelerate datasets hypothesis matplotlib peft pytest pytest-xdist scipy
 WORKDIR /opt/corechecker

@@ -86,8 +86,9 @@ def _next(finding: Finding, run_dir: Folder | None) -> Iterator[str]:
     yield f"{scan_command(finding.device)}  # on {finding.host}"
     if run_dir is None:
         yield "checker.report() has the findings. Pass run_dir to keep them on disk too."
-    elif files := evidence_in(Path(run_dir).expanduser(), finding.rank):
-        yield f"{replay_command(files[-1])}  # the newest evidence of rank {finding.rank}"
+    elif finding.tile and (files := evidence_in(Path(run_dir), finding.rank)):
+        command = replay_command(files[-1], simulated=not finding.device.startswith("GPU-"))
+        yield f"{command}  # the newest evidence of rank {finding.rank}"
 
 
 def _sign(finding: Finding) -> str:
@@ -134,8 +135,8 @@ def report_command(run_dir: Folder) -> str:
     return f"corechecker report {quoted(run_dir)}"
 
 
-def replay_command(file: Folder) -> str:
-    return f"corechecker replay {quoted(file)}"
+def replay_command(file: Folder, *, simulated: bool) -> str:
+    return f"corechecker replay {quoted(file)}{' --device simulated' if simulated else ''}"
 
 
 def scan_command(device: str) -> str:

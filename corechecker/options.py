@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, TypedDict
 
 import torch.distributed as dist
@@ -90,6 +91,11 @@ class Options:
             raise ValueError(f'gemm must be "checksum" or "vendor", not {self.gemm!r}.')
         if not isinstance(self.run_dir, str | os.PathLike | None) or self.run_dir == "":
             raise ValueError(f"run_dir must be the path of a folder or None, not {self.run_dir!r}.")
+        if self.run_dir is not None:
+            if "://" in os.fspath(self.run_dir):
+                raise ValueError(f"run_dir must be a mounted folder, not the URL {self.run_dir!r}.")
+            # Once, because the program may change its working directory.
+            object.__setattr__(self, "run_dir", Path(self.run_dir).expanduser().absolute())
         if self.process_group is not None and not (
             dist.is_available() and isinstance(self.process_group, dist.ProcessGroup)
         ):

@@ -150,6 +150,15 @@ class Rebinding(Counting):
         return x * self.calls.item()
 
 
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator()
+
+    def forward(self, x):
+        return x + torch.randn(x.shape, generator=self.generator)
+
+
 class Scattering(nn.Module):
     calls = itertools.count()
 
@@ -169,6 +178,7 @@ class Drifting(nn.Module):
         (nn.Dropout, {"preserve_rng_state": False}, "other random numbers"),
         (Counting, {}, "a module has changed"),
         (Rebinding, {}, "a module has changed"),
+        (Noisy, {}, "a module has changed"),
         (Scattering, {}, "index_add does not repeat"),
     ],
 )

@@ -37,7 +37,7 @@ class Collector:
     """Writes at most one file for each device. Without a ``run_dir`` it does nothing."""
 
     def __init__(self, run_dir: str | os.PathLike[str] | None) -> None:
-        self._folder = None if run_dir is None else Path(run_dir).expanduser().absolute()
+        self._folder = None if run_dir is None else Path(run_dir)
         self._patience: dict[str, int] = {}
         self._done: set[str] = set()
         self._lock = threading.Lock()

@@ -279,7 +279,7 @@ class RecomputeCheck:
         buffers = [] if module is None else list(module.buffers(recurse=False))
         if module is not None:
             own = [*module.parameters(recurse=False), *buffers]
-            state = (module.training, *_versions(own), *map(id, buffers))
+            state = (module.training, *_versions(own), *map(id, buffers), *_draws(module))
         run.marks[key] = _Mark(
             fingerprint=self._stack.last[2],
             form=(local.shape, local.dtype, local.device),
@@ -344,6 +344,13 @@ def _compare(pairs: Sequence[tuple[_Run, _Run]]) -> list[dict[Hashable, bool]]:
 def _unseen() -> Iterator[None]:
     with bypassed(), torch.no_grad(), torch_private.without_transforms():
         yield
+
+
+def _draws(module: nn.Module) -> list[int]:
+    """The states of the generators that it keeps, which no checkpoint restores."""
+    with _unseen():
+        generators = (x for x in vars(module).values() if isinstance(x, torch.Generator))
+        return [hash(generator.get_state().numpy().tobytes()) for generator in generators]
 
 
 def _is_capturing() -> bool:

@@ -1,7 +1,12 @@
 """The ``corechecker`` command. It exits 0 for clean, 1 for corruption, 2 for could not check."""
 
+import errno
+import functools
+import io
 import sys
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 import typer
 
@@ -15,6 +20,26 @@ from corechecker.cli.selftest import selftest
 from corechecker.cli.terminal import COULD_NOT_CHECK, UsageError
 from corechecker.errors import CheckError
 
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """On a broken pipe Typer would exit with 1, which means corruption."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            try:
+                command(**options)
+            finally:
+                sys.stdout.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.ENOSPC):
+                raise
+            sys.stdout = io.StringIO()  # or Python would try again as it exits
+            raise UsageError(f"The output could not be written: {error.strerror}.") from error
+
+    return run
+
+
 app = typer.Typer(
     help="Catch silent data corruption on GPUs, name the faulty SM, and repair the result.",
     add_completion=False,
@@ -22,7 +47,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (demo, selftest, scan, replay, report, checkpoints, devices):
-    app.command()(command)
+    app.command()(_guarded(command))
 
 
 def main() -> None:

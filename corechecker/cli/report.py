@@ -37,12 +37,14 @@ def report(
         summary = summarise(paths)
     except ValueError as error:
         raise terminal.UsageError(printable(str(error))) from error
-    if as_json:
-        print(summary.to_json())
-    else:
-        _show(summary, terminal.console())
-    if html is not None:
-        _write_page(summary, html.expanduser())
+    try:
+        if as_json:
+            print(summary.to_json())
+        else:
+            _show(summary, terminal.console())
+    finally:
+        if html is not None:
+            _write_page(summary, html.expanduser())
     raise typer.Exit(_ENDINGS[summary.verdict][0])
 
 

@@ -1,5 +1,6 @@
 """What the commands share: exit codes, the choice of device, and the terminal."""
 
+import errno
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -30,9 +31,15 @@ class UsageError(Exception):
     """The user's input cannot be used. The message says why."""
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means corruption."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
 def console(*, stderr: bool = False) -> Console:
     """With markup off, so that names and paths from the user stay text."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def progress_bar() -> Progress:

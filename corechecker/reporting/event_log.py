@@ -59,10 +59,10 @@ class EventLog:
         report = verdict.report()
         for event in self._introductions(verdict):
             self._file.introduce(event)
-        self._file.append(
-            [*self._findings(verdict), self._step(verdict, report)],
-            durable=bool(verdict.findings or verdict.problems),
-        )
+        grave = bool(verdict.findings or verdict.problems)
+        self._file.append([*self._findings(verdict), self._step(verdict, report)], durable=grave)
+        if grave:
+            self._file.flag_if_behind()
         self._before = report
         if self._closed:  # inside the step
             self._file.close()
@@ -153,7 +153,7 @@ def _place(options: Options) -> dict[str, Any]:
 
 def _folder(run_dir: str | os.PathLike[str]) -> Path:
     """A path that can never be a folder is the user's mistake. A failing disk only warns, later."""
-    folder = Path(run_dir).expanduser().absolute()
+    folder = Path(run_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -85,7 +85,8 @@ class Gpu:
     def pattern(self) -> str | None:
         """None unless something points at this GPU alone."""
         again = len(self.spells) > 1 or any(first < last for first, last in self.spells.values())
-        if again or self.convicted:  # a conviction takes more than one lost vote
+        # A conviction takes more than one lost vote, and a scan follows an earlier finding.
+        if again or self.convicted or self.checks["scan"]:
             return RECURRING
         return ONE_OFF if self.spells else None
 

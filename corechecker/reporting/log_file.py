@@ -25,7 +25,8 @@ class LogFile:
         self._head = b""
         self._waiting = bytearray()
         self._dropped = 0
-        self._written = self._warned = False
+        self._written = self._warned = self._flagged = False
+        self._flag = path.with_name(f"{path.name}.lost")
 
     def introduce(self, event: Event) -> None:
         """Adds an event without which the rest cannot be read. A file begun anew repeats it."""
@@ -48,6 +49,13 @@ class LogFile:
             if durable or not self._warned:
                 self._warn(error)
 
+    def flag_if_behind(self) -> None:
+        """Leaves an empty file, which even a full disk mostly takes, until the log catches up."""
+        if self._waiting:
+            self._flagged = True
+            with contextlib.suppress(OSError):
+                self._flag.touch()
+
     def close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
@@ -55,7 +63,7 @@ class LogFile:
                 file.close()
 
     def _write(self, durable: bool) -> None:
-        if durable and not self.path.exists():  # its folder was cleared while the run went on
+        if not self._is_in_place():  # its folder was cleared, or an editor saved it anew
             self.close()
         if self._file is None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,6 +83,17 @@ class LogFile:
         self._written, self._dropped = True, 0
         if durable:
             os.fsync(self._file.fileno())
+        if self._flagged:
+            self._flag.unlink(missing_ok=True)
+            self._flagged = False
+
+    def _is_in_place(self) -> bool:
+        try:
+            return self._file is None or os.path.samestat(
+                os.fstat(self._file.fileno()), self.path.stat()
+            )
+        except OSError:
+            return False
 
     def _warn(self, error: OSError) -> None:
         self._warned = True

@@ -181,6 +181,7 @@ def _log(lines: Iterable[str], path: Path, notes: Notes) -> Iterator[Event]:
                 continue
             if not line.endswith("\n"):
                 hides = not started or any(f'"{kind}"' in line[:25] for kind in _GRAVE)
+                hides |= "\0" in line  # what a crash leaves of lines that were never synced
                 notes.add(path, f"has a torn last line ({number}), now skipped.", damage=hides)
                 continue
         kind = event.get("event") if type(event) is dict else None

@@ -110,7 +110,7 @@ class Summary:
         if self.evidence:
             text = "Replay the evidence on its GPU and on a sound one. It holds your data:"
             for file in self.evidence[-3:]:
-                yield text, messages.replay_command(file)
+                yield text, messages.replay_command(file, simulated=self.runs[0].simulated)
 
     def to_json(self) -> str:
         names = "verdict", "headline", "simulated", "findings", "faulty_sms", "notes"
@@ -132,7 +132,8 @@ def summarise(paths: Iterable[str | os.PathLike[str]]) -> Summary:
         ValueError: A path does not exist, or a file has a newer format.
     """
     merger = _Merger()
-    files = reader.find(paths, merger.notes)
+    named = [Path(path).expanduser() for path in paths]
+    files = reader.find(named, merger.notes)
     # Of two accounts of the same steps the first is kept, so the fuller ones go first.
     for file in sorted(files, key=lambda file: (file.suffix != ".jsonl", -_size(file))):
         merger.read(file)
@@ -143,10 +144,15 @@ def summarise(paths: Iterable[str | os.PathLike[str]]) -> Summary:
         key=lambda gpu: (not gpu.convicted, -gpu.findings, gpu.host or "", sorted(gpu.ranks)),
     )
     folders = sorted({file.parent for file in files})
+    evidence = [file for folder in folders for file in messages.evidence_in(folder)]
+    if not any(run.verdict == CORRUPTION for run in runs):
+        for file in evidence:
+            if any(path in file.parents for path in named):
+                merger.notes.add(file, "is evidence of a finding that no log has.", damage=True)
     return Summary(
         runs=runs,
         gpus=gpus,
-        evidence=[file for folder in folders for file in messages.evidence_in(folder)],
+        evidence=evidence,
         notes=[*_remarks(runs, gpus), *merger.notes.texts],
         damaged=merger.notes.damaged,
     )

@@ -1,9 +1,11 @@
 """``corechecker report``, on the logs of real runs and on what becomes of such files."""
 
 import contextlib
+import errno
 import gzip
 import io
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -141,10 +143,9 @@ def test_ranks_merge_and_a_missing_one_hides_nothing(report, tmp_path):
         (lambda data: b"\xef\xbb\xbf" + data, "BOM"),
         (lambda data: data.decode().encode("utf-16"), "BOM"),
         (lambda data: data + b'{"event":"step","ti', "torn last line"),
-        (lambda data: data + b"\0" * 500, "torn last line"),
         (lambda data: data + b'\n{"event":"invented later"}\n' + data, "counted once"),
     ],
-    ids=["crlf", "bom", "utf-16", "torn", "zeros", "joined"],
+    ids=["crlf", "bom", "utf-16", "torn", "joined"],
 )
 def test_an_odd_file_is_read_and_mentioned(report, healthy, faulty, tmp_path, change, note):
     for folder in (healthy, faulty[0]):
@@ -199,6 +200,33 @@ def test_what_was_not_checked_or_cannot_be_read_is_never_clean(report, healthy, 
         for others in ([], [healthy]):
             status, out, _ = report(tmp_path / name, *others)
             assert (status, said in out, out.startswith("COULD NOT CHECK")) == (2, True, True)
+
+
+def test_other_signs_of_a_lost_finding_are_never_clean(report, healthy, tmp_path):
+    log = Path(shutil.copy(log_in(healthy), tmp_path))
+    evidence = tmp_path / "evidence-20270101T000000Z-rank0-0.safetensors"
+    evidence.touch()
+    assert (report(tmp_path)[0], report(log)[0]) == (2, 0)
+    evidence.unlink()
+    log.write_bytes(log.read_bytes() + bytes(300))
+    assert report(tmp_path)[0] == 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize("code", [errno.EPIPE, errno.ENOSPC])
+def test_output_that_fails_is_not_corruption(healthy, tmp_path, monkeypatch, code, flags):
+    class Refusing(io.StringIO):
+        def write(self, text):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(sys, "stdout", Refusing())
+    page = tmp_path / "page.html"
+    monkeypatch.setattr(
+        sys, "argv", ["corechecker", "report", str(healthy), f"--html={page}", *flags]
+    )
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    assert page.exists()
 
 
 def test_bad_input_is_explained(report, healthy, tmp_path):

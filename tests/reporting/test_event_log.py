@@ -87,6 +87,7 @@ def test_a_full_disk_warns_loses_nothing_and_catches_up(tmp_path):
         ):
             step(checker, model, FAULT)
         assert log_in(tmp_path).read_bytes() == before
+        assert summarise([tmp_path]).verdict == "could not check"
         assert checker.report().findings == caught.value.findings != []
     summary = summarise([tmp_path])
     assert (summary.findings, summary.notes) == (checker.report().findings_total, [])
@@ -134,6 +135,36 @@ def test_a_folder_that_was_cleared_gets_the_finding(tmp_path):
     summary = summarise([folder])
     assert summary.faulty_sms == {"simulated-0": [17]}
     assert (len(summary.gpus[0].sms), summary.runs[0].last_clean_step) == (132, 0)
+
+
+def test_a_log_that_an_editor_saved_anew_gets_the_finding(tmp_path):
+    model = small_model()
+    with corechecker.protect(model, run_dir=tmp_path, on_fault="continue") as checker:
+        step(checker, model)
+        (tmp_path / "copy").write_bytes(log_in(tmp_path).read_bytes())
+        (tmp_path / "copy").replace(log_in(tmp_path))
+        step(checker, model, FAULT)
+    assert summarise([tmp_path]).findings == checker.report().findings_total > 0
+
+
+def test_run_dir_is_a_folder_and_stays_the_same_one(tmp_path, monkeypatch):
+    model = small_model()
+    with pytest.raises(ValueError, match="mounted folder"):
+        corechecker.protect(model, run_dir="s3://bucket/run")
+    monkeypatch.chdir(tmp_path)
+    with corechecker.protect(model, run_dir="run") as checker:
+        monkeypatch.chdir("run")
+        with pytest.raises(CorruptionError) as caught:
+            step(checker, model, FAULT)
+    (evidence,) = (tmp_path / "run").glob("evidence-*")
+    assert f"corechecker report {tmp_path / 'run'}\n" in str(caught.value)
+    assert f"corechecker replay {evidence} --device simulated" in str(caught.value)
+
+
+def test_a_fault_that_a_scan_meets_again_is_recurring(tmp_path):
+    log = event_log.EventLog(tmp_path, Options())
+    log.step_ended(verdict(finding(), finding(check="scan", outcome="unexplained")))
+    assert summarise([tmp_path]).gpus[0].pattern == "recurring"
 
 
 def test_a_flood_is_counted_in_full_and_logged_in_part(tmp_path, monkeypatch):

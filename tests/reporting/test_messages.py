@@ -27,7 +27,8 @@ def test_the_error_says_where_what_is_in_doubt_and_what_to_run(tmp_path):
     assert "gradients may be wrong" not in text
     commands = [shlex.split(line, comments=True) for line in text.split("Next:\n")[1].splitlines()]
     assert ["corechecker", "report", str(folder)] in commands
-    assert ["corechecker", "replay", *map(str, folder.glob("*.safetensors"))] in commands
+    (evidence,) = folder.glob("*.safetensors")
+    assert ["corechecker", "replay", str(evidence), "--device", "simulated"] in commands
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,8 @@ def test_the_error_stays_short_and_gives_true_totals(tmp_path):
         (tmp_path / f"evidence-0-rank{rank}-0.safetensors").touch()
     totals = {f"GPU-{n}": {"repaired": 5000} for n in range(300)}
     text = explain(
-        verdict(*(finding(device=f"GPU-{n}") for n in range(99)), totals=totals), tmp_path
+        verdict(*(finding(device=f"GPU-{n}", tile=(0, 0, 0)) for n in range(99)), totals=totals),
+        tmp_path,
     )
     assert len(text.splitlines()) < 40
     assert "5,000 wrong and repaired" in text
