@@ -13,6 +13,7 @@ from corechecker.recovery.manifest import Manifest
 from corechecker.reporting.summary import summarise
 
 _SCANS, _SCAN_VERSION = ("corechecker-scan", "corechecker-replay"), 1
+_HEAD = 1 << 20  # a tool that sorts keys puts the format after the devices
 
 
 @dataclass
@@ -91,13 +92,17 @@ def _read_own(path: Path, accused: Accused, *, named: bool) -> bool:
 def _scan(path: Path) -> dict[str, list[int]] | None:
     try:
         with path.open("rb") as file:
-            head = file.read(200)
+            head = file.read(_HEAD)
             text = head.decode(json.detect_encoding(head), errors="replace")
             if not any(f'"{name}"' in text for name in _SCANS):
                 return None
-            scan: dict[str, Any] = json.loads(head + file.read())
+            scan: Any = json.loads(head + file.read())
+        if not isinstance(scan, dict) or scan.get("format") not in _SCANS:
+            return None
         if scan["version"] != _SCAN_VERSION:
-            raise ValueError(f"it has format version {scan['version']}. Upgrade corechecker")
+            raise ValueError(f"it has format version {scan['version']!r}. Upgrade corechecker")
+        if scan["injected"] and not scan["simulated"]:
+            raise ValueError("its faults were planted, so it is no verdict on a GPU")
         if scan["verdict"] == "could not check":
             raise ValueError("the scan could not check. Run it again")
         found: dict[str, list[int]] = {

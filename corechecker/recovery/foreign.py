@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import pickle
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -106,12 +107,14 @@ def _megatron(folder: Path, step: int | None) -> Contents:
     batches = {"global": ("global_batch_size",), "micro": ("micro_batch_size",)}
     sizes = numbers(arguments, batches | {"samples": ("consumed_train_samples",)})
     formats = {
-        _part(common, "content_metadata").get("distrib_optim_sharding_type"),
+        *_values_of(common, "distrib_optim_sharding_type"),
         *_values_of(common, "param_state_sharding_type"),
     }
-    fixed = sorted(str(each) for each in formats.difference([None], RESHARDABLE))
+    fixed = sorted(formats.difference(RESHARDABLE))
     keys = _part(_look(folder / ".metadata"), "state_dict_metadata")
-    weights_only = keys and "optimizer" not in common and not any("optimizer" in k for k in keys)
+    weights_only = (
+        keys and "optimizer" not in common and not any("optimizer" in str(k) for k in keys)
+    )
     return Contents(
         kind="megatron",
         step=common["iteration"] if is_whole(common.get("iteration"), 0) else step,
@@ -156,7 +159,9 @@ def _open(path: Path, read: bool) -> None:
             pass
     elif path.suffix in (".pt", ".pth", ".bin"):
         with path.open("rb") as file:
-            if file.peek(1)[:1] != b"\x80":  # a bare pickle has nothing to go by
+            # A bare pickle has nothing to go by, and a .bin file may be anything.
+            start = file.peek(2)[:2]
+            if start in (b"", b"PK") or (path.suffix != ".bin" and start[0] != pickle.PROTO[0]):
                 _test_zip(file, read)
 
 

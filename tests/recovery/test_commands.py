@@ -151,6 +151,11 @@ def test_a_scan_names_gpus_too(tmp_path):
     options = ["--device", "simulated", "--seconds", 0, "--inject", "sm=77,unit=fp32", "--json"]
     (scan := tmp_path / "scan.out").write_text(command("scan", *options)[1], encoding="utf-16")
     assert command("devices", "--healthy", "--simulated", 2, scan)[:2] == (0, "1\n")
+    fields = json.loads(scan.read_bytes())
+    (tmp_path / "sorted.json").write_text(json.dumps(fields, sort_keys=True))
+    assert command("devices", "--healthy", "--simulated", 2, tmp_path)[:2] == (0, "1\n")
+    scan.write_text(json.dumps(fields | {"simulated": False}))
+    assert "planted" in command("devices", "--healthy", "--simulated", 2, scan)[2]
 
 
 def test_no_value_is_printed_without_a_sound_source(tmp_path):
