@@ -46,6 +46,7 @@ def pretrain_arguments(config: Any) -> list[str]:
         "num-attention-heads": config.num_attention_heads,
         "num-query-groups": config.num_key_value_heads,
         "kv-channels": head_size(config),
+        "padded-vocab-size": config.vocab_size,  # any padding would take part in the softmax
         "max-position-embeddings": config.max_position_embeddings,
         "position-embedding-type": "rope",
         "rotary-base": int(rope["rope_theta"]),

@@ -42,14 +42,16 @@ def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
     """Converts the safetensors files in ``source``. It needs the model's size in memory."""
     with contextlib.ExitStack() as opened:
         files = _open_tensors(source, opened)
+        untaken = set(files)
 
         def take(name: str) -> torch.Tensor:
             if name not in files:
                 raise UsageError(f"{source} lacks the tensor {name}. Fetch the model again.")
-            tensor: torch.Tensor = files.pop(name).get_tensor(name)
+            untaken.discard(name)
+            tensor: torch.Tensor = files[name].get_tensor(name)
             return tensor
 
-        dtype = next(iter(files.values())).get_tensor(next(iter(files))).dtype
+        dtype = take("model.embed_tokens.weight").dtype
         where = gpt.start(layout := gpt.Layout())
         (model,) = gpt.build(config, layout, where, dtype, perform_initialization=False)
         for name, parameter in model.named_parameters():
@@ -65,7 +67,7 @@ def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
             groups = config.num_key_value_heads if "linear_qkv" in name else 1
             joined = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1)
             parameter.data.copy_(joined.flatten(0, 1))
-    if left := [name for name in files if not name.endswith(("inv_freq", "lm_head.weight"))]:
+    if left := sorted(n for n in untaken if not n.endswith(("inv_freq", "lm_head.weight"))):
         raise UsageError(f"{source} has tensors that its config.json has no place for: {left[0]}.")
     (folder / RELEASE).mkdir()
     state = {"model": model.sharded_state_dict(), "checkpoint_version": 3.0, "iteration": 0}

@@ -9,6 +9,7 @@ import errno
 import hashlib
 import importlib.metadata
 import json
+import secrets
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -60,20 +61,25 @@ def prepare(name: str, weights: Path | None, data: str | None, out: Path) -> dic
     with claimed(out):
         checkpoint, tokens = read_stamp(out / CHECKPOINT), read_stamp(out / DATA)
         origin = _origin(weights.expanduser() if weights else hub_id)
-        if checkpoint and (weights or checkpoint["hub"]) and checkpoint["id"] != origin["id"]:
+        if checkpoint and (weights or checkpoint.get("hub")) and checkpoint["id"] != origin["id"]:
             raise UsageError(
                 f"{out / CHECKPOINT} was converted from {checkpoint['source']}, and these are "
                 "other weights, or have changed since. Remove it, or prepare in another folder."
             )
-        text = {"source": data or "Python's language reference", "id": _data_id(data)}
-        is_due = not (checkpoint and tokens) or (data is not None and tokens["id"] != text["id"])
-        if is_due:
-            documents = read_documents(data)  # first, so that a typo does not wait for a download
-            if checkpoint is None:
-                source = _fetch(hub_id) if weights is None else weights.expanduser()
-                _convert(source, origin, out)
+        text = {
+            "source": data or "Python's language reference",
+            "id": _data_id(data),
+            "checkpoint": (checkpoint or origin)["id"],  # whose tokenizer it is
+        }
+        asked = ("checkpoint", "id") if data else ("checkpoint",)
+        has_tokens = tokens is not None and all(tokens.get(key) == text[key] for key in asked)
+        # Read first, so that a typo does not wait for a download.
+        documents = [] if has_tokens else read_documents(data)
+        if checkpoint is None:
+            _convert(_fetch(hub_id) if weights is None else weights.expanduser(), origin, out)
+        if documents:
             _tokenise(documents, text, out)
-        else:
+        elif checkpoint:
             print(f"{out} is up to date.", file=sys.stderr)
         return {part: read_stamp(out / part) for part in (CHECKPOINT, DATA)}
 
@@ -91,7 +97,8 @@ def read_stamp(folder: Path) -> dict[str, Any] | None:
                 f"{folder} has format {kind!r}, version {version!r}, and this harness reads "
                 f"{FORMAT!r}, version {VERSION}. {advice}"
             )
-        for name, size in stamp["files"].items():
+        files, _, _ = stamp["files"], stamp["source"], stamp["id"]
+        for name, size in files.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 raise UsageError(f"{folder / name} is missing, or has changed in size. {advice}")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -115,9 +122,15 @@ def _weights(source: Path) -> list[Path]:
 
 def _data_id(data: str | None) -> str:
     """A file goes by its content. A data set on the hub goes by its name, to need no network."""
-    with contextlib.suppress(OSError), Path(data or "").expanduser().open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return data or "default"
+    if not data:
+        return "default"
+    path = Path(data).expanduser()
+    with contextlib.suppress(OSError):
+        if path.is_fifo():  # it can be read only once
+            return secrets.token_hex(8)
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return data
 
 
 def _fetch(hub_id: str) -> Path:

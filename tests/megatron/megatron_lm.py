@@ -21,13 +21,12 @@ def pretrain(clone, arguments, fault):
     sys.argv = ["pretrain_gpt.py", *arguments]
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, WORLD_SIZE=size, CUDA_DEVICE_MAX_CONNECTIONS="1")
-    from megatron.core import tensor_parallel
     from megatron.training import arguments as parsing
     from megatron.training import initialize, training
 
     def start(**options):
-        initialize.initialize_megatron(**options, allow_no_cuda=True)
-        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        with mock.patch.object(torch.cuda, "device_count", return_value=1):
+            initialize.initialize_megatron(**options, allow_no_cuda=True)
 
     losses = []
 

@@ -152,6 +152,10 @@ def test_only_what_has_changed_is_made_again(run, rank, tmp_path, monkeypatch):
     assert (status, "other weights" in said) == (2, True)
     assert files_in(out / "checkpoint") == checkpoint
 
+    shutil.rmtree(out / "checkpoint")
+    tokens = files_in(out / "data")
+    assert (run(data=None)[0], files_in(out / "data")) == (0, tokens)
+
     os.truncate(out / f"{prepare.TOKENS}.bin", 1)
     assert "text_document.bin is missing, or has changed" in run()[1]
 

@@ -19,7 +19,7 @@ def replicas_of(stage: Stage, optimizer: Any) -> Iterator[Replicated]:
         # Megatron's other wrappers shard the parameters.
         for parameter in chunk.parameters() if isinstance(chunk, DistributedDataParallel) else ():
             is_expert = not getattr(parameter, "allreduce", True)
-            group = chunk.expt_dp_group if is_expert else chunk.dp_cp_group
+            group: Any = chunk.expt_dp_group if is_expert else chunk.dp_cp_group
             # A quantized parameter is a subclass with no bits of its own.
             if type(parameter) is nn.Parameter and group.size() > 1:
                 groups.setdefault(group, {})[names[id(parameter)]] = parameter
