@@ -13,7 +13,7 @@ import safetensors
 import torch
 from megatron.core import dist_checkpointing
 from megatron.core.datasets import indexed_dataset
-from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint.api import CheckpointException
 
 from eval.errors import UsageError
 from eval.megatron import gpt
@@ -82,7 +82,8 @@ def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
 
 def _open_tensors(source: Path, opened: contextlib.ExitStack) -> dict[str, Any]:
     """The open file of each tensor."""
-    index, files = source / "model.safetensors.index.json", {}
+    index = source / "model.safetensors.index.json"
+    files: dict[str, Any] = {}
     try:
         shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
         for name in sorted(set(shards or ["model.safetensors"])):
