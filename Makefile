@@ -5,7 +5,7 @@ OUT ?= gpu-check-results
 JOBS ?= auto
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=$(JOBS) --maxprocesses=8 --dist=worksteal
 INTERPRET := TRITON_INTERPRET=1 CORECHECKER_INTERPRET=1
 OLDEST_TRITON := $(VENV)/triton-3.6

@@ -40,6 +40,7 @@ def phases(out: Path) -> list[Phase]:
     pytest += ["--dist=worksteal"]
     others = [f"tests/test_{name}.py" for name in ("twins", "attention", "recompute", "healthy")]
     others += ["tests/flash", "tests/te/test_cuda.py", "tests/test_checker.py"]
+    others += ["tests/megatron/test_integration.py"]
     campaign = ["--model=llama3.2-1b", "--scale=full", "--random-weights", "--plan=short"]
     tests = {
         "selftest": ["-m", "corechecker", "selftest", "--device=cuda:0"],
