@@ -22,7 +22,7 @@ from corechecker.errors import CheckError
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """On a broken pipe Typer would exit with 1, which means corruption."""
+    """Explains a bad path or a failing output. On a broken pipe Typer would exit with 1."""
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
@@ -32,6 +32,8 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
             finally:
                 sys.stdout.flush()
         except OSError as error:
+            if error.filename is not None:
+                raise UsageError(f"{error.filename!r}: {error.strerror}.") from error
             if error.errno not in (errno.EPIPE, errno.ENOSPC):
                 raise
             sys.stdout = io.StringIO()  # or Python would try again as it exits

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -32,8 +33,8 @@ def checkpoints(
     from corechecker.recovery import ResumeError, choice
     from corechecker.recovery.team import Team
 
-    directory = directory.expanduser()
-    if not directory.is_dir():
+    directory = Path(os.path.expanduser(directory))
+    if not os.path.isdir(directory):
         raise terminal.UsageError(printable(f"{directory} is not a folder."))
     try:
         found = choice.candidates(directory, None)
@@ -80,7 +81,10 @@ def _fit(
     from corechecker.recovery import fit
 
     contents, old = checkpoint.contents, checkpoint.contents.topology
-    tp, pp = tp or old.get("tensor_parallel", 1), pp or old.get("pipeline_parallel", 1)
+    pp = pp or old.get("pipeline_parallel", 1)
+    # Of a torch model, only the size of a replica is known.
+    replica = old.get("world_size", 1) // old.get("data_parallel", old.get("world_size", 1))
+    tp = tp or old.get("tensor_parallel", replica if contents.kind == "torch" and pp == 1 else 1)
     world_size = world_size or old.get("world_size", tp * pp)
     answer = {
         "world_size": world_size,
@@ -118,6 +122,8 @@ def _show(directory: Path, rows: list[dict[str, Any]], taken: dict[str, Any] | N
         lines.append(f"There is no checkpoint to resume from in {directory}.")
     else:
         lines.append(f"A resume would take {taken['path']}.")
+        if taken["record"] is None and taken["kind"] != "trainer":
+            lines.append("It has no manifest, so choose() takes it, and resume() passes over it.")
         if fit := taken.get("fit"):
             verdict = {True: "would work", False: "would not work", None: "may or may not work"}
             where = f"{fit['world_size']} ranks with TP={fit['tp']} and PP={fit['pp']}"

@@ -1,5 +1,6 @@
 """The demo's model and text."""
 
+import os
 import pydoc_data.topics
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ def load(name: str, *, is_default: bool) -> Subject:
     """A model from a folder, the cache or the hub; a random one if the hub is out of reach."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     try:
         return _pretrained(str(folder) if folder.is_dir() else name, local=True)
     except (OSError, ValueError) as error:

@@ -41,7 +41,7 @@ def devices(
             "checkpoint folder or a file from `corechecker scan --json`."
         )
     try:
-        known = accused.read(path.expanduser() for path in sources or ())
+        known = accused.read(Path(os.path.expanduser(path)) for path in sources or ())
     except ValueError as error:
         raise terminal.UsageError(printable(str(error))) from error
     visible = _visible(simulated)

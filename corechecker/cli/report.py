@@ -1,5 +1,6 @@
 """``corechecker report``."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -44,7 +45,7 @@ def report(
             _show(summary, terminal.console())
     finally:
         if html is not None:
-            _write_page(summary, html.expanduser())
+            _write_page(summary, Path(os.path.expanduser(html)))
     raise typer.Exit(_ENDINGS[summary.verdict][0])
 
 

@@ -88,7 +88,7 @@ class CoreCheckerCallback(TrainerCallback):
         with self._run:
             if self._step is not None:  # stopped between two micro-batches
                 self._end_step()
-            self._checkpoints.prune(final=True)
+            self._checkpoints.end()
 
     def _end_step(self) -> None:
         step, self._step = self._step, None

@@ -245,7 +245,8 @@ class Checkpoints:
     ) -> choice.Choice:
         with contextlib.suppress(SaveError):  # it was logged, and the checkpoint before it will do
             self.wait()
-        only = None if path is None else self._store.locate(path)
+        with refusing(f"path={path!r} cannot be used"):
+            only = None if path is None else self._store.locate(path)
         return self._store.choose(
             team, kind=kind, only=only, allow_suspect=allow_suspect, start_afresh=start_afresh
         )

@@ -111,6 +111,8 @@ def prune(
 ) -> None:
     """Keeps the newest ``keep``, and whichever a resume would take now or after a finding.
 
+    Those of later steps than the newest save also stay, until the run has made up for them.
+
     Args:
         ours: Whether a checkpoint may be deleted at all.
         final: No finding can come any more.
@@ -122,15 +124,23 @@ def prune(
             if ours(each) and each.integrity != "unreadable" and not each.path.is_symlink()
         ]
     )
+    newest = next((each for each in found if each.manifest), None)
+    if newest is not None:
+        step = newest.contents.step or 0
+        found = [
+            each
+            for each in found
+            if each.integrity == "unfinished" or (each.contents.step or 0) <= step
+        ]
     counted = [each for each in found if each.integrity != "unfinished"]
     counted[1:] = sorted(counted[1:], key=lambda each: each.path not in spare)
     kept = {each.path for each in counted[:keep]} | set(spare)
     sound = [each for each in found if not each.objection]
     if not all(each.path in kept for each in sound):
         # Unless the one just saved is there to fall back on, the last one must be read to be sure.
-        read = sound[0] is not found[0]
+        read = sound[0] is not newest
         flawed: dict[Path, bool] = {}
-        for needed in _needs(found[0], final):
+        for needed in _needs(newest, final):
             for each in filter(needed, sound):
                 if each.path not in flawed:
                     flawed[each.path] = each.verified(team, read=read).flaw is not None
@@ -140,13 +150,13 @@ def prune(
     team.lead(lambda: _remove([each.path for each in found if each.path not in kept]))
 
 
-def _needs(newest: Checkpoint, final: bool) -> list[Callable[[Checkpoint], bool]]:
+def _needs(newest: Checkpoint | None, final: bool) -> list[Callable[[Checkpoint], bool]]:
     """The newest whole checkpoint of each of these sorts stays."""
     needs: list[Callable[[Checkpoint], bool]] = [
         lambda each: True,
         lambda each: each.trust != "unknown",
     ]
-    if newest.manifest and not final:
+    if newest and newest.manifest and not final:
         clean = (newest.contents.step or 0) - newest.manifest.record.steps_since_clean_check
         # A finding reaches back to the last clean checked step, and a replica mismatch further.
         needs.append(lambda each: not each.at_risk or (each.contents.step or 0) < clean)

@@ -85,6 +85,8 @@ class Manifest:
     """Seconds since 1970, but later than all others in the folder whatever the clocks say."""
 
     files: Digests
+    adopted_as: str | None = None
+    """Its folder's name then. Under another, it is the user's to keep."""
 
     def write(self, folder: Path) -> None:
         fields = {
@@ -95,6 +97,8 @@ class Manifest:
             "record": dataclasses.asdict(self.record),
             "files": {name: each._asdict() for name, each in sorted(self.files.items())},
         }
+        if self.adopted_as is not None:
+            fields["adopted_as"] = self.adopted_as
         stored.write(folder / NAME, FORMAT, VERSION, fields)
 
     @classmethod
@@ -105,6 +109,7 @@ class Manifest:
                 contents=Contents(**{f.name: fields[f.name] for f in dataclasses.fields(Contents)}),
                 record=Record(**fields["record"]),
                 adopted=fields["adopted"],
+                adopted_as=fields.get("adopted_as"),
                 saved_at=fields["saved_at"],
                 files={name: Digest(**each) for name, each in fields["files"].items()},
             )

@@ -92,6 +92,7 @@ class Store:
                 contents=contents,
                 record=record,
                 adopted=adopted,
+                adopted_as=folder.name if adopted else None,
                 saved_at=max([time.time(), *times]),
                 files=digests,
             ).write(folder)
@@ -196,7 +197,8 @@ class Store:
 def is_ours(checkpoint: Checkpoint) -> bool:
     """Whether pruning may delete it. One that the user has renamed, say to "best", is theirs."""
     if checkpoint.manifest and checkpoint.manifest.adopted:
-        return foreign.step_in_name(checkpoint.path) == checkpoint.contents.step
+        numbered = foreign.step_in_name(checkpoint.path) == checkpoint.contents.step
+        return numbered and checkpoint.path.name == checkpoint.manifest.adopted_as
     named = _OUR_NAMES.fullmatch(checkpoint.path.name) is not None
     return named and (checkpoint.manifest is not None or checkpoint.flaw is not None)
 

@@ -7,6 +7,7 @@ optimizer, and drop its state in silence if a gradient is set.
 import contextlib
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,11 @@ class TorchState:
         # First, because it makes FSDP put back the parameters that a forward pass left gathered.
         self._weights = [get_model_state_dict(module) for module in modules]
         self._names = {p: name for module in modules for name, p in _parameters(module)}
+        if twice := [name for name, n in Counter(self._names.values()).items() if n > 1]:
+            raise ValueError(
+                f"Two of the modules have a parameter named {twice[0]}, so one would be lost. Give "
+                "each pipeline stage the whole model's names, or use an nn.ModuleDict."
+            )
         if any(p not in self._names for optimizer in optimizers for p in _owned(optimizer)):
             raise ValueError(
                 "The optimizer has a parameter that is not the model's. Make the optimizer after "
@@ -204,6 +210,7 @@ class TorchState:
                 for name, value in weights.items()
             }
             set_model_state_dict(module, loaded, options=StateDictOptions(strict=False))
+            module.zero_grad()  # after a rollback they are those of the faulty step
         for optimizer, own_groups in zip(self._optimizers, groups, strict=True):
             state = {}
             indices = [index for group in own_groups for index in group["params"]]

@@ -7,8 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from corechecker.recovery import choice, foreign
-from corechecker.recovery.errors import SaveError
+from corechecker.recovery import choice, discovery, foreign
+from corechecker.recovery.errors import ResumeError, SaveError
 from corechecker.recovery.store import Store
 from corechecker.recovery.team import Team
 
@@ -64,6 +64,22 @@ class TrainerCheckpoints:
                 warnings.warn(f"{folder} has no manifest. {error}", RuntimeWarning, stacklevel=1)
             self.prune(final=False)
 
+    def end(self) -> None:
+        """With ``load_best_model_at_end``, the Trainer has just loaded a checkpoint unasked."""
+        trainer, team = self._run and self._run[0], Team()
+        if trainer and trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+            path = Path(trainer.state.best_model_checkpoint).absolute()
+            best = team.lead(lambda: discovery.examine(path))
+            if best is not None and best.manifest and (flaw := best.verified(team).flaw):
+                raise ResumeError(
+                    f"load_best_model_at_end has loaded {path}, but {flaw}. Do not keep this "
+                    "model: `corechecker checkpoints` lists those that are whole."
+                )
+            if best is not None and best.suspicion:
+                text = f"load_best_model_at_end has loaded {path}, which is suspect"
+                warnings.warn(f"{text}: {best.suspicion}.", RuntimeWarning, stacklevel=1)
+        self.prune(final=True)
+
     def prune(self, *, final: bool) -> None:
         """As the Trainer would, but for the last trustworthy checkpoint."""
         if self._run is not None and (self._run[2] or 0) > 0:
@@ -95,6 +111,13 @@ def _choose(trainer: Any, wanted: Any) -> tuple[Store, str]:
     store = Store(Path(args.output_dir).absolute())
     taken = store.choose(team, only=None if wanted is True else Path(wanted).absolute())
     assert taken.chosen is not None
+    ours = foreign.dimensions(getattr(getattr(trainer.model, "config", None), "__dict__", {}))
+    for name, size in taken.chosen.contents.model.items():
+        if ours.get(name, size) != size:
+            raise ResumeError(
+                f"{taken.chosen.path} does not fit: its model has {size} {name.replace('_', ' ')}, "
+                f"and this one {ours[name]}."
+            )
     batch = trainer.get_total_train_batch_size(args)
     replicas = max(1, batch // (args.train_batch_size * args.gradient_accumulation_steps))
     if args.auto_find_batch_size:  # the Trainer then goes back to the size that it had found

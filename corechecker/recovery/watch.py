@@ -9,7 +9,7 @@ from corechecker.checker import history, listen_to_all, open_checker
 from corechecker.listeners import Verdict
 from corechecker.ranks import this_rank
 from corechecker.records.findings import Report
-from corechecker.recovery import marks, notes
+from corechecker.recovery import discovery, marks, notes
 from corechecker.recovery.discovery import Checkpoint
 from corechecker.recovery.manifest import Record
 
@@ -40,6 +40,9 @@ class Watch:
 
         self._at_risk: dict[Path, tuple[int, int, bool]] = {}
         """For each: ``_next`` at its save, its step, and whether it ends in unchecked steps."""
+
+        self._records: dict[Path, Record] = {}
+        """Of those at risk. With the step, it tells a checkpoint under another name."""
 
         self.unmarked: set[Path] = set()
         """Suspect, on a disk that would not take the mark."""
@@ -73,6 +76,7 @@ class Watch:
             and each.manifest.record.steps_since_clean_check
             and step - record.steps_since_clean_check < (each.contents.step or 0) <= step
         }
+        self._records = {e.path: e.manifest.record for e in [chosen, *older] if e and e.manifest}
 
     def record(self, step: int) -> Record:
         """Steps that the user counted and no checker saw are steps that were not checked."""
@@ -97,6 +101,8 @@ class Watch:
         """Call this once the folder exists, even if the save is still under way."""
         if record.watched and record.trust != "suspect":
             self._at_risk[path] = (self._next, step, record.steps_since_clean_check > 0)
+            self._records = {p: r for p, r in self._records.items() if p in self._at_risk}
+            self._records[path] = record
         else:
             self._at_risk.pop(path, None)
         self.unmarked.discard(path)
@@ -138,19 +144,33 @@ class Watch:
         """Every rank does this, since the first to raise may get the others killed."""
         first = verdict.findings[0]
         why = f"a finding on {first.device} came before any clean check that followed its save"
-        for path, (before, _, _) in list(self._at_risk.items()):
-            if _after(before, verdict.last_clean_step):
-                del self._at_risk[path]
-                try:
-                    marks.mark_suspect(path, why)
-                except OSError as error:
-                    self.unmarked.add(path)
-                    _LOG.error(
-                        "%s is suspect, but could not be marked: %s. Move it away, or the next "
-                        "run will resume from it.",
-                        path,
-                        error.strerror,
-                    )
+        condemned = {
+            path: (step, self._records[path])
+            for path, (before, step, _) in self._at_risk.items()
+            if _after(before, verdict.last_clean_step)
+        }
+        for path in condemned:
+            del self._at_risk[path]
+            self._mark(path, why)
+        if condemned and this_rank() in (0, first.rank):
+            # The user may have copied or renamed one, say to "best".
+            with contextlib.suppress(OSError):
+                for each in discovery.survey(self._directory):
+                    same = each.manifest and (each.contents.step, each.manifest.record)
+                    if each.at_risk and not each.suspicion and same in condemned.values():
+                        self._mark(each.path, why)
+
+    def _mark(self, path: Path, why: str) -> None:
+        try:
+            marks.mark_suspect(path, why)
+        except OSError as error:
+            self.unmarked.add(path)
+            _LOG.error(
+                "%s is suspect, but could not be marked: %s. Move it away, or the next run will "
+                "resume from it.",
+                path,
+                error.strerror,
+            )
 
     def _confirm(self, settled: int) -> None:
         for path, (before, step, _) in list(self._at_risk.items()):

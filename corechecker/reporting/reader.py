@@ -104,10 +104,10 @@ class Notes:
         self.damaged |= damage
 
 
-def find(paths: Iterable[str | os.PathLike[str]], notes: Notes) -> list[Path]:
+def find(paths: Iterable[Path], notes: Notes) -> list[Path]:
     """The files named, and those of ours below the folders named. Each comes once."""
     found: dict[str, Path] = {}
-    for path in (Path(path).expanduser() for path in paths):
+    for path in paths:
         if not os.path.exists(path):
             raise ValueError(f"{path} does not exist. Name the run_dir that protect() was given.")
         files = list(_search(path, notes)) if path.is_dir() else [path]

@@ -132,7 +132,7 @@ def summarise(paths: Iterable[str | os.PathLike[str]]) -> Summary:
         ValueError: A path does not exist, or a file has a newer format.
     """
     merger = _Merger()
-    named = [Path(path).expanduser() for path in paths]
+    named = [Path(os.path.expanduser(path)) for path in paths]
     files = reader.find(named, merger.notes)
     # Of two accounts of the same steps the first is kept, so the fuller ones go first.
     for file in sorted(files, key=lambda file: (file.suffix != ".jsonl", -_size(file))):

@@ -59,7 +59,6 @@ class Job:
     def fail(self, checker, steps=1, fault=FAULT):
         with inject(fault), pytest.raises(CorruptionError):
             self.train(steps, checker)
-        self.optimizer.zero_grad()
 
     def save(self, checkpoints, **options):
         options = {"step": self.step, "global_batch": BATCH} | options

@@ -175,3 +175,10 @@ def test_the_benchmark_runs(tmp_path):
     (row,) = digest_cost.measure(tmp_path, [1], repeats=1)
     assert row["megabytes"] == pytest.approx(1, rel=0.3)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/x", "x" * 300])
+def test_a_name_that_cannot_be_a_folder_is_explained(name):
+    for arguments in (["checkpoints"], ["devices", "--healthy", "--simulated", 2], ["report"]):
+        status, _, errors = command(*arguments, name)
+        assert (status, "Traceback" in errors) == (2, False)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import transformers
 from corechecker import CorruptionError
 from corechecker.faults import inject
 from corechecker.hf_patches import CoreCheckerCallback
-from corechecker.recovery import ResumeError, manifest
+from corechecker.recovery import ResumeError, manifest, marks
 from corechecker.recovery.manifest import Manifest
 from tests.models import same_weights, tiny, tokens
 from tests.processes import on_ranks
@@ -145,3 +146,30 @@ def test_two_ranks_save_and_one_resumes(tmp_path):
     healthy = trainer_in(tmp_path / "healthy", per_device_train_batch_size=2)
     healthy.train()
     torch.testing.assert_close(resumed.model.state_dict(), healthy.model.state_dict())
+
+
+def test_a_model_of_another_size_is_refused_before_anything_is_loaded(stopped):
+    trainer = trainer_in(stopped, CoreCheckerCallback())
+    trainer.model = tiny(layers=2)
+    with pytest.raises(ResumeError, match="has 1 layers, and this one 2"):
+        trainer.train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("harm", ["flip", "suspect"])
+def test_a_bad_best_model_is_not_loaded_in_silence(tmp_path, harm):
+    class Harming(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            best = Path(state.best_model_checkpoint)
+            if harm == "flip":
+                flip(best / "model.safetensors")
+            else:
+                marks.mark_suspect(best, "a finding")
+
+    trainer = trainer_in(tmp_path, CoreCheckerCallback(), Harming(), max_steps=1)
+    vars(trainer.args).update(load_best_model_at_end=True, eval_strategy="steps", eval_steps=1)
+    vars(trainer.args).update(metric_for_best_model="loss", greater_is_better=False)
+    trainer.eval_dataset = trainer.train_dataset[:1]
+    expecting = pytest.raises(ResumeError) if harm == "flip" else pytest.warns(RuntimeWarning)
+    with expecting as caught:
+        trainer.train()
+    assert "load_best_model_at_end" in str(caught.value if harm == "flip" else caught[-1].message)

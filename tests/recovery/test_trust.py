@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import threading
 
 import pytest
@@ -186,3 +187,66 @@ def test_checkpoints_that_other_code_saves_and_loads_get_the_same_choice(tmp_pat
     assert (start.path.name, start.samples, start.accumulation) == ("iter_2", 16, 2)
     with pytest.raises(ResumeError, match="other code saved it"):
         job.resume(checkpoints)
+
+
+def test_a_leftover_of_a_later_step_does_not_cost_the_last_trustworthy_checkpoint(tmp_path):
+    job, checkpoints = Job(), Checkpoints(tmp_path, keep=1)
+    with corechecker.protect(job.model) as checker:
+        run(job, checker, checkpoints, 2)
+        job.train(1, checker)
+        (tmp_path / "step-00000006").mkdir()
+        (tmp_path / "step-00000006" / marks.UNFINISHED).touch()
+        run(job, checker, checkpoints, 1)
+        job.fail(checker)
+    assert job.resume(Checkpoints(tmp_path)).step == 2
+
+
+def test_a_fresh_start_prunes_nothing_that_it_has_not_made_up_for(tmp_path):
+    job = Job()
+    job.train(3)
+    flip((old := job.save(Checkpoints(tmp_path))) / "companions.pt")
+    job, checkpoints = Job(), Checkpoints(tmp_path, keep=1)
+    job.resume(checkpoints, start_afresh=True)
+    for step in range(1, 5):
+        job.train(1)
+        job.save(checkpoints)
+        assert old.exists() == (step < 3)
+
+
+def test_a_copy_or_a_new_name_does_not_escape_suspicion(tmp_path):
+    job, checkpoints = Job(), Checkpoints(tmp_path)
+    with corechecker.protect(job.model, every=4) as checker:
+        shutil.copytree(run(job, checker, checkpoints, 2), tmp_path / "copy")
+        run(job, checker, checkpoints, 1).rename(tmp_path / "best")
+        job.fail(checker, steps=2)
+    assert [trust for _, trust in trusts(tmp_path)] == ["suspect"] * 3
+
+
+def test_an_adopted_checkpoint_under_another_name_is_not_pruned(tmp_path):
+    checkpoints = Checkpoints(tmp_path, keep=1)
+    for step in (1, 2, 3):
+        (folder := tmp_path / f"step_{step}").mkdir()
+        torch.save({}, folder / "weights.pt")
+        checkpoints.adopt(folder, step=step, global_batch=4)
+        if step == 1:
+            folder.rename(tmp_path / "best_step_1")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best_step_1", "step_3"]
+
+
+def test_a_rollback_drops_the_faulty_steps_gradients(tmp_path):
+    job, checkpoints = Job(), Checkpoints(tmp_path)
+    job.save(checkpoints)
+    with corechecker.protect(job.model) as checker:
+        job.fail(checker)
+    job.resume(checkpoints)
+    assert job.train(2) == Job().train(2)
+
+
+def test_modules_whose_names_collide_are_refused(tmp_path):
+    one, other = Job(), Job()
+    with pytest.raises(ValueError, match=r"parameter named 0\.weight"):
+        Checkpoints(tmp_path).save(
+            [one.model, other.model], [one.optimizer, other.optimizer], step=0, global_batch=1
+        )
+    with pytest.raises(ResumeError, match="path=3"):
+        one.resume(Checkpoints(tmp_path), path=3)
