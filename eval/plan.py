@@ -92,7 +92,6 @@ PLANS = {
         replay_trials=10,
         element_trials=50,
         op_trials=3,
-        recurring_trials=1,
         step_trials=1,
         step_faults=tuple(name for name in FAULTS if name not in _FAINT),
     ),
