@@ -9,6 +9,8 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=$(JOBS) --maxprocesses=8 --dist=worksteal
 INTERPRET := TRITON_INTERPRET=1 CORECHECKER_INTERPRET=1
 OLDEST_TRITON := $(VENV)/triton-3.6
+# These run the kernels of other tests many times over.
+SWEEPS := each_accumulator_bit or any_one_sm or two_sms or weights_end_healthy
 # The Python layers alone: their extensions need CUDA.
 TE := $(VENV)/te-2.12.0 $(VENV)/te-2.21.0
 FLASH := $(VENV)/flash-2.7.3 $(VENV)/flash-2.8.3
@@ -23,11 +25,12 @@ test: $(VENV)/.dev $(addsuffix /.installed,$(OLDEST_TRITON) $(TE) $(FLASH))
 	for flash in $(abspath $(FLASH)); do PYTHONPATH=$$flash $(BIN)/python -m pytest --quiet tests/flash || exit; done
 	$(BIN)/python kernels/compile_report.py
 	$(INTERPRET) $(PYTEST) tests/contract
-	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract
+	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract -k 'not ($(SWEEPS))'
 	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/test_compile.py -k '(90 and not (fp16 or medium)) or launcher'
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(OLDEST_TRITON)/.installed
 	$(PYTEST) -m slow
+	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract -k '$(SWEEPS)'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -12,8 +12,9 @@ import pytest
 import torch
 import transformers
 
-from corechecker import Report, cli
+from corechecker import cli
 from corechecker.devices import arithmetic, simulated
+from corechecker.reporting.summary import summarise
 from hf_patches import finetune
 from scripts import faulty_step, gpu_check
 from tests.models import same_weights
@@ -142,8 +143,8 @@ def test_the_example_trains_stops_and_repairs(call, folder, tmp_path):
     assert run("healthy")[0] == run("lora", "--lora=4", "--gradient-checkpointing")[0] == 0
     status, _, errors = run("stopped", "--inject=7")
     assert (status, "SM 7 is convicted" in errors) == (1, True)
-    (report,) = (tmp_path / "stopped").iterdir()
-    assert list(Report.from_json(report.read_text()).faulty_sms.values()) == [[7]]
+    assert list(summarise([tmp_path / "stopped"]).faulty_sms.values()) == [[7]]
+    assert not (tmp_path / "stopped" / "model.safetensors").exists()
     assert run("repaired", "--inject=7", "--on-fault=continue")[0] == 1
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert same_weights(load(tmp_path / "repaired"), load(tmp_path / "healthy"))

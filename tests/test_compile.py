@@ -120,7 +120,9 @@ def test_census(target):
     assert [binary.name for binary in device.launched] == ["census_kernel"]
 
 
-@pytest.mark.parametrize("target", CAPABILITIES)
+@pytest.mark.parametrize(
+    "target", [c if c == 90 else pytest.param(c, marks=pytest.mark.slow) for c in CAPABILITIES]
+)
 def test_fifty_sequence_lengths_compile_nothing_that_the_first_did_not(target):
     """All three passes of a linear layer, which also compiles the kernels that share encodings."""
     device = OfflineDevice(target)
