@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub id or a folder")
     add("--text", type=Path, required=True, help="a plain text file")
-    add("--out", type=Path, required=True, help="the folder for the model and the report")
+    add("--out", type=Path, required=True, help="the folder for the model and the event log")
     add("--steps", type=positive, default=20)
     add("--batch-size", type=positive, default=1)
     add("--accumulation", type=positive, default=1, help="micro-batches in a step")
@@ -77,7 +77,10 @@ def fine_tune(options: argparse.Namespace) -> int:
         model = peft.get_peft_model(model, config)
 
     callback = CoreCheckerCallback(
-        every=options.every, on_fault=options.on_fault, run_dir=options.out
+        every=options.every,
+        on_fault=options.on_fault,
+        run_dir=options.out,
+        evidence=False,  # it holds training data, and the model's folder may well be shared
     )
     arguments = TrainingArguments(
         output_dir=str(options.out),
