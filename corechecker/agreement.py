@@ -4,7 +4,7 @@ import dataclasses
 import json
 import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,8 +79,13 @@ class Agreement:
         interval: int,
         alerted: bool,
         error: BaseException | None,
+        scan: Callable[[Sequence[Finding]], News],
     ) -> Agreed:
-        """``error`` is what this rank's step raised. It raises nothing of its own."""
+        """It raises nothing of its own.
+
+        ``error`` is what this rank's step raised. ``scan`` looks for the SM behind the findings of
+        the replica check, which are made here.
+        """
         own, comparison = list(news.findings), None
         problems, failure = [_here(problem) for problem in news.problems], None
         if error is not None:
@@ -115,6 +120,11 @@ class Agreement:
             if signals.replica_sets and not discord:
                 comparison = self._replicas.compare(step, peers, signals.replica_sets)
                 own += comparison.findings
+                if comparison.findings and not news.findings:
+                    scanned = scan(comparison.findings)
+                    own += scanned.findings
+                    news.named |= scanned.named
+                    news.convicted |= scanned.convicted
             eventful = signals.news or (comparison is not None and comparison.mismatch)
             shared = share(statement(), peers) if eventful else Statement()
         except NoAnswerError as cause:

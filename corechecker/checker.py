@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import threading
 import warnings
@@ -222,7 +223,13 @@ class Checker:
         if self._model is None:
             news.problems.append("the checker was closed inside the step. Close it afterwards.")
         agreed = self._agreement.reach(
-            index, news, peers, interval=interval, alerted=alerted, error=error
+            index,
+            news,
+            peers,
+            interval=interval,
+            alerted=alerted,
+            error=error,
+            scan=functools.partial(self._checks.scan_after, index, model),
         )
         self._learn(index, agreed)
         checked = not agreed.statement.problems

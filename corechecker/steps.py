@@ -1,5 +1,6 @@
 """One checked step: its GEMMs on the way in, and its findings on the way out."""
 
+import contextlib
 import math
 import threading
 import warnings
@@ -24,6 +25,7 @@ from corechecker.news import GemmCall, News, NewsWriter, Suspicions
 from corechecker.options import Options
 from corechecker.ranks import is_distributed
 from corechecker.records.fault import ArmedFault
+from corechecker.records.findings import Finding
 from corechecker.records.gemm import Gemm
 from corechecker.records.ops import FULL_NAMES, OPS, Kind
 from corechecker.records.work import Site
@@ -79,6 +81,17 @@ class Checks:
         if self.devices:
             self.simulated = any(device.simulated for device in self.devices.values())
         return news
+
+    def scan_after(self, index: int, model: nn.Module, findings: Sequence[Finding]) -> News:
+        """What scans add to findings that were made after the step's own conclusion."""
+        writer = NewsWriter(index, model, self.suspicions)
+        writer.news.findings += findings
+        # Other ranks are waiting, and the findings stand whatever becomes of the scan.
+        with contextlib.suppress(Exception), bypassed():
+            for device in list(self.devices.values()):
+                writer.scan_if_unnamed(device, ROUTER.faults)
+        del writer.news.findings[: len(findings)]
+        return writer.news
 
     def coverage(self) -> dict[str, dict[str, float]]:
         return self._coverage.shares()

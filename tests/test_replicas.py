@@ -16,6 +16,7 @@ from corechecker import CheckError, CorruptionError
 from corechecker.checker import add_replicas, history
 from corechecker.checks.replica_check import MOST_TIED, Row, judge
 from corechecker.checks.replicas import Replicated
+from corechecker.faults import Fault, inject
 from tests import parallel
 from tests.parallel import LAYOUTS, local, mesh, mlp, on_each_of, same_on_all, traffic
 
@@ -54,6 +55,20 @@ def test_three_replicas_name_the_odd_rank_and_the_tensor():
         assert (checker.report().last_clean_step, checker.report().replica_checks) == (1, 2)
         assert history(checker).settled_step == 1
     assert not _global_optimizer_post_hooks
+
+
+@on_each_of(3)
+def test_the_odd_rank_scans_for_its_sm():
+    model = DistributedDataParallel(mlp())
+    checker = corechecker.protect(model, replicas_every=1)
+    with checker, inject(Fault(sm=77, unit="fp64", rank=1)):
+        train(model, checker, 2)
+        flip(model.module[2].bias, 1)
+        with pytest.raises(CorruptionError) as caught:
+            train(model, checker, 1)
+    found = [(f.check, f.rank, f.sm) for f in caught.value.findings]
+    assert found == [("replica", 1, None), ("scan", 1, 77)]
+    assert checker.report().faulty_sms == {"simulated-1": [77]}
 
 
 @on_each_of(3)
