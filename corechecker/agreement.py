@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from corechecker.checks.replica_check import Comparison, ReplicaCheck
+from corechecker.checks.replica_check import MOST_TIED, Comparison, ReplicaCheck
 from corechecker.news import News
 from corechecker.options import Options
 from corechecker.ranks import NoAnswerError, Peers, is_distributed, this_rank
@@ -18,8 +18,6 @@ from corechecker.records.statements import LONGEST_PROBLEM, Statement
 
 MOST_SPEAKERS = 128
 """The most ranks that are heard in one step. Of the others only the count of findings is known."""
-
-MOST_TIED = 8
 
 _TOPICS = ("problem", "unresolved", "unexplained", "repaired", "outvoted")
 

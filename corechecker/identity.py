@@ -40,13 +40,18 @@ def host() -> dict[str, Any]:
     }
 
 
+def is_simulated(device: str) -> bool:
+    """Going by its id, which for a real GPU is its UUID."""
+    return not device.startswith("GPU-")
+
+
 def gpu(device: str) -> dict[str, str | None]:
     """What NVML knows of the GPU with this id, and None for the rest.
 
     It is looked up by UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
     """
     facts: dict[str, str | None] = dict.fromkeys(("serial", "pci", "vbios", "driver"))
-    if not device.startswith("GPU-"):
+    if is_simulated(device):
         return facts
     with contextlib.suppress(Exception):  # no package, no driver, or a GPU that fell off the bus
         import pynvml as nvml

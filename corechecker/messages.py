@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from corechecker.identity import is_simulated
 from corechecker.listeners import Verdict
 from corechecker.records.findings import Finding
 
@@ -87,7 +88,7 @@ def _next(finding: Finding, run_dir: Folder | None) -> Iterator[str]:
     if run_dir is None:
         yield "checker.report() has the findings. Pass run_dir to keep them on disk too."
     elif finding.tile and (files := evidence_in(Path(run_dir), finding.rank)):
-        command = replay_command(files[-1], simulated=not finding.device.startswith("GPU-"))
+        command = replay_command(files[-1], simulated=is_simulated(finding.device))
         yield f"{command}  # the newest evidence of rank {finding.rank}"
 
 
@@ -140,7 +141,7 @@ def replay_command(file: Folder, *, simulated: bool) -> str:
 
 
 def scan_command(device: str) -> str:
-    if device.startswith("GPU-"):
+    if not is_simulated(device):
         return f"CUDA_VISIBLE_DEVICES={shlex.quote(device)} corechecker scan"
     return "corechecker scan --device simulated"
 

@@ -85,7 +85,6 @@ class _Router:
         call: Callable[[], Any],
         *,
         written: Sequence[torch.Tensor] = (),
-        reproducible: bool = True,
         flops: int = 0,
         where: torch.device | None = None,
         outputs: Callable[[Any], list[torch.Tensor]] | None = None,
@@ -97,12 +96,10 @@ class _Router:
             op: Its name, as ``"library::op"``.
             call: Runs it. The ops inside are not seen.
             written: The tensors that it changes in place.
-            reproducible: Whether healthy runs have the same bits.
             flops: For the coverage.
             where: By default where ``written`` is, or else the current GPU, or else the CPU.
             outputs: The parts of its result to compare. By default all, and ``written``.
-            slack: How far each output may differ, if it is not reproducible. Without this, such
-                an op is listed as unchecked.
+            slack: How far each output may differ, if healthy runs do not have the same bits.
         """
         if not self.active:
             return call()
@@ -122,7 +119,7 @@ class _Router:
             generator=default_generator(where),
             slack=slack,
         )
-        kind = Kind.ATTENTION if slack else Kind.PRODUCT if reproducible else Kind.OPAQUE
+        kind = Kind.ATTENTION if slack else Kind.PRODUCT
         site = ForeignCall(
             op=op, kind=kind, where=where, inputs=[], run=call, described=work, size=flops
         )

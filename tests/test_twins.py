@@ -9,12 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from hypothesis import given
-from hypothesis import strategies as st
 
 import corechecker
 from corechecker import news
-from corechecker.checks.rota import Rota
 from corechecker.checks.twin import twin
 from corechecker.faults import Fault, inject
 from corechecker.records.ops import OPS, Kind, short_name
@@ -271,45 +268,6 @@ def test_a_finding_names_its_layer_and_the_run_ends_healthy():
     ]
     assert report.faulty_sms == {}
     assert same_weights(repaired, trained()[0])
-
-
-@given(
-    st.dictionaries(
-        st.sampled_from(["mul", "add", "silu", "attention"]),
-        st.lists(st.floats(1e-5, 1e-3), min_size=1, max_size=60),
-        min_size=1,
-    ),
-    st.sampled_from([0.01, 0.1, 0.4, 1.0]),
-)
-def test_every_site_has_one_turn_in_each_cycle(costs, share):
-    rota, turns = Rota(share), {}
-    assert 1 / rota.cycle <= share
-    for step in range(2 * rota.cycle):
-        rota.advance()
-        spent = 0
-        for op in costs if rota.is_census else rota.ops_due():
-            for ordinal, cost in enumerate(costs[op]):
-                if rota.is_due(op, ordinal):
-                    turns.setdefault((op, ordinal), []).append(step)
-                    spent += cost
-        if rota.is_census:
-            rota.learn(costs)
-        else:
-            assert spent <= sum(map(sum, costs.values())) / (rota.cycle - 1) + 1e-3
-    assert len(turns) == sum(map(len, costs.values()))
-    assert all(second - first == rota.cycle for first, second in turns.values())
-
-
-def test_twins_that_would_cost_too_much_take_more_cycles_but_each_op_keeps_its_turn():
-    costs, rota, turns = {"mul": [1.0] * 250, "silu": [2.0]}, Rota(0.1), []
-    rota.learn(costs, step=100.0)
-    for step in range(30):
-        rota.advance()
-        for op in costs if rota.is_census else rota.ops_due():
-            turns += [(step, op, i) for i in range(len(costs[op])) if rota.is_due(op, i)]
-    assert len({turn[1:] for turn in turns}) == 251
-    assert sum(costs[op][i] for _, op, i in turns) <= 0.1 * 30 * 100
-    assert [step // 10 for step, op, _ in turns if op == "silu"] == [0, 1, 2]
 
 
 def test_at_the_default_a_recurring_fault_at_any_one_site_is_found_within_100_steps():

@@ -202,7 +202,7 @@ class RecomputeCheck:
 
     @contextlib.contextmanager
     def _run(self, runs: list[_Run], arguments: list[Tensor]) -> Iterator[Callable[[Any], None]]:
-        if not self._open or (self._on_gpu and _is_capturing()):
+        if not self._open or (self._on_gpu and torch.cuda.is_current_stream_capturing()):
             yield lambda result: None
             return
         outer = self._stack.runs[-1] if self._stack.runs and not runs else None
@@ -351,10 +351,6 @@ def _draws(module: nn.Module) -> list[int]:
     with _unseen():
         generators = (x for x in vars(module).values() if isinstance(x, torch.Generator))
         return [hash(generator.get_state().numpy().tobytes()) for generator in generators]
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_current_stream_capturing()
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from corechecker.identity import is_simulated
 from corechecker.messages import count, some, steps
 from corechecker.reporting.reader import Event
 
@@ -67,7 +68,7 @@ class Gpu:
 
     @property
     def simulated(self) -> bool:
-        return not self.device.startswith("GPU-")
+        return is_simulated(self.device)
 
     @property
     def labelled_facts(self) -> list[tuple[str, str]]:
