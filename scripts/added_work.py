@@ -49,16 +49,16 @@ class _CountingDevice(OfflineDevice):
     def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[ArmedFault] = ()) -> None:
         with self.stages(gemm) as stages:
             stages.checksum(())
-        plan, work, reused = stages.plan, self.work, stages.reused
+        plan, work, reused = stages.plan, self.work, stages.reused[2]
         a, b = _distinct_bytes(gemm.a), _distinct_bytes(gemm.b)
         a, b = (b, a) if plan.transposed else (a, b)
         zeroed = sum(count * dtype.itemsize for count, dtype in plan.zeroed_parts)
-        encoded = reused.sums.nbytes if reused else 4 * plan.other_parts[0][0]
+        encoded = 4 * plan.other_parts[0][0] if reused is None else reused.nbytes
         work.gemms += 1
-        work.launches += 2 if reused else 3
+        work.launches += 2 if stages.flavour.reuses else 3
         work.bytes_unshared += a + b
-        work.bytes += a + encoded + (0 if reused else b + encoded)
-        work.bytes += stages.published.sums.nbytes if stages.published else 0
+        work.bytes += a + encoded + (0 if stages.flavour.reuses else b + encoded)
+        work.bytes += 0 if (published := stages.published[2]) is None else published.nbytes
         work.bytes += 4 * zeroed  # wiped, read and written by the sums, and read by the product
         passes = cdiv(plan.tiles // plan.tiles_m, plan.config.panels)
         work.bytes_reread += a * (passes - 1) + encoded * (plan.tiles_m // plan.shape[0] - 1)

@@ -9,6 +9,7 @@ them all, and learns from autograd's graph which those are. Later steps leave th
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
@@ -329,7 +330,8 @@ def _sample(x: Tensor) -> Tensor:
 def _note_state(snapshot: Snapshot, module: nn.Module) -> None:
     parameters, buffers = torch_private.own_tensors(module)
     state = [module.training, *map(_version, parameters)]
-    scalars = [x for x in vars(module).values() if type(x) in _WATCHED]
+    values = vars(module).values()
+    scalars = tuple(itertools.compress(values, map(_WATCHED.__contains__, map(type, values))))
     if torch.Generator in map(type, scalars):  # which no checkpoint restores
         with unseen():
             generators = (x for x in scalars if isinstance(x, torch.Generator))
@@ -339,7 +341,7 @@ def _note_state(snapshot: Snapshot, module: nn.Module) -> None:
         with unseen():  # they are kept so that no other tensor takes their ids
             present = (x for x in buffers if x is not None)
             snapshot.buffers = [(x, fingerprint(x) if _is_small(x) else None) for x in present]
-    snapshot.state, snapshot.scalars = tuple(state), tuple(scalars)
+    snapshot.state, snapshot.scalars = tuple(state), scalars
 
 
 def _is_small(x: Tensor) -> bool:

@@ -85,22 +85,22 @@ class Call:
         generator = None
         if device is not None and (self.of.is_random or named.get("dropout_p")):
             generator = named.get("generator") or default_generator(device)
-        plain = RerunSpec(run=lambda placement: self.run(), written=written, generator=generator)
+
+        def outputs(result: Any) -> list[Tensor]:
+            if (offsets := named.get("offs")) is not None:
+                return _groups(result, self.args[0], self.args[1], offsets)
+            if self.of.kind is OpKind.CUSTOM:  # it may both return and write
+                return [*tensors_in(result), *written]
+            return tensors_in(result) or written  # some in-place ops return nothing
+
         if self.of.kind is OpKind.ATTENTION:
+            plain = RerunSpec(run=lambda _: self.run(), written=written, generator=generator)
             return attention.rerun_spec(self.op, named, plain, self._run_with)
-        if (offsets := named.get("offs")) is not None:
-            a, b = self.args[:2]
-            return dataclasses.replace(plain, outputs=lambda out: _groups(out, a, b, offsets))
-        if (
-            self.of.kind is OpKind.CUSTOM
-        ):  # it may both return and write, and draw without saying so
-            return dataclasses.replace(
-                plain,
-                outputs=lambda result: [*tensors_in(result), *written],
-                generator=None if device is None else default_generator(device),
-            )
-        # Some in-place ops return nothing.
-        return dataclasses.replace(plain, outputs=lambda result: tensors_in(result) or written)
+        if self.of.kind is OpKind.CUSTOM and device is not None:  # it may draw without saying so
+            generator = default_generator(device)
+        return RerunSpec(
+            run=lambda _: self.run(), outputs=outputs, written=written, generator=generator
+        )
 
     def flops(self, result: Any) -> int:
         if not self.of.is_matrix_op:

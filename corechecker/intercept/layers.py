@@ -8,6 +8,7 @@ make torch.compile recompile.
 import itertools
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 
@@ -27,8 +28,10 @@ class Locator:
     """Follows the matrix ops of one step. It works out their places only if it is asked."""
 
     def __init__(self) -> None:
-        self._marks: list[tuple[tuple[int, ...], nn.Module | None, bool, int | None, int]] = []
-        self._places: list[Place] = []
+        self._numbers = itertools.count()
+        self._marks: deque[tuple[int, tuple[int, ...], nn.Module | None, bool, int | None, int]]
+        self._marks = deque()  # those that have no place yet
+        self._places: dict[int, Place] = {}
         self._nodes: dict[tuple[int | None, ...], tuple[int, nn.Module]] = {}
         self._lock = threading.RLock()
 
@@ -47,13 +50,14 @@ class Locator:
                 break
             frame = frame.f_back
         node = torch_private.running_node() if module is None else torch_private.newest_node()
-        with self._lock:
-            self._marks.append((shape, module, backward, node, threading.get_ident()))
-            return len(self._marks) - 1
+        mark = next(self._numbers)
+        self._marks.append((mark, shape, module, backward, node, threading.get_ident()))
+        return mark
 
     def place(self, mark: int) -> Place:
         with self._lock:
-            for shape, module, backward, node, thread in self._marks[len(self._places) : mark + 1]:
+            while mark not in self._places:
+                number, shape, module, backward, node, thread = self._marks.popleft()
                 # A product and its two gradients have the same sizes in another order. With the
                 # sizes in the key, two threads that count their nodes separately rarely collide.
                 key = node, *sorted(shape)
@@ -62,7 +66,7 @@ class Locator:
                 if module is not None and known_thread != thread:
                     self._nodes[key] = thread, module
                 owner = known if module is None and backward else module
-                self._places.append((owner, "backward" if backward else "forward"))
+                self._places[number] = owner, "backward" if backward else "forward"
             return self._places[mark]
 
 

@@ -12,16 +12,17 @@ from corechecker.kernels.layout import DeviceBuffers, KernelConfig, Matrix, Prob
 from corechecker.kernels.product import product_kernel
 from corechecker.kernels.replay import replay_kernel
 from corechecker.launch.plan import Grid, Plan
-from corechecker.launch.runners import DESCRIPTORS, Job, Pointer, Slot, resolved
+from corechecker.launch.runners import DESCRIPTORS, SLOTS, Job, Pointer, Slot, resolved
 from corechecker.records.gemm import Gemm
 
 # The slots: what every GEMM brings, what only some do, and last the scratch.
 A, B, OUT, REUSED, REUSED_TILES_M, PUBLISHED, WIPE = range(7)
 CALL, AUDIT_STRIDE, AUDIT_PHASE, AUDIT_END, OPENING = range(7, 12)
-USUAL_SLOTS = struct.Struct("12q")
 ADDEND, OFFSETS, ALPHA, BETA, FAULTS, LAUNCH = range(12, 18)
-EXTRA_SLOTS = struct.Struct("2q f4x f4x 2q")
 SCRATCH = DESCRIPTORS - len(Scratch._fields)
+USUAL_SLOTS = struct.Struct(f"{ADDEND}q {8 * (SCRATCH - ADDEND)}x {8 * (SLOTS - SCRATCH)}s")
+EXTRA_SLOTS = struct.Struct("2q f4x f4x 2q")
+"""They lie in the gap that USUAL_SLOTS clears, and so are written after those."""
 
 
 class Flavour(NamedTuple):

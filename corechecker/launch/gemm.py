@@ -4,35 +4,55 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from corechecker.kernels.checksum import GRAIN
 from corechecker.kernels.layout import BARRED, OPENING_BITS, QUARANTINED, DeviceBuffers
 from corechecker.kernels.product import product_kernel
 from corechecker.launch import arguments
-from corechecker.launch.arguments import EXTRA_SLOTS, SCRATCH, USUAL_SLOTS, Flavour, Stage
+from corechecker.launch.arguments import ADDEND, EXTRA_SLOTS, USUAL_SLOTS, Flavour, Stage
 from corechecker.launch.plan import Grid, Hardware, Plan
 from corechecker.launch.runners import Job, Launch, Runner
-from corechecker.launch.sharing import Encoding, Encodings
+from corechecker.launch.sharing import NO_ENCODING, Encoding, Encodings, Place, encoding_floats
 from corechecker.launch.workspace import Lease, Workspace
 from corechecker.records.gemm import Gemm, Precision, Versions
 from corechecker.records.tiling import NARROW, Tiling, choose_tiling
-from corechecker.torch_private import allocator
+from corechecker.torch_private import Sizes, allocator
 
 MOST_FORMS = 4096
+_NO_TILES = range(0)
 
 
 @dataclass(slots=True)
+class Route:
+    """One way to compute a GEMM, with its launches once they are bound."""
+
+    plan: Plan
+    flavour: Flavour
+    launches: Sequence[Launch] = ()
+
+
+@dataclass(slots=True, kw_only=True)
 class Form:
     """What GEMMs of the same shapes and strides have in common, on one stream."""
 
     shape: tuple[int, int, int, int]
     precision: Precision
+    opening: int  # its precision's OPENING_BITS
+    result: tuple[Sizes, Sizes, torch.dtype]  # of a plain mm: sizes, strides and dtype
     stream: int
     workspace: Workspace
     plan: Plan
-    reuses_b: bool  # its tiles are wide enough for an encoding that another GEMM made
-    transposed: Plan | None  # for one that may reuse an encoding of A
+    routes: list[list[Route]]  # of that plan, by whether they reuse and whether they publish
+
+    # Sharing. A place is None where no encoding can be used or made.
+    b_place: Place | None
+    a_place: Place | None
+    a_floats: int
+    transposed: Route | None  # for reusing an encoding of A
+    transposed_place: Place | None
+    prefers_transposed: bool  # the pass for the expected sums then reads B, which is smaller
 
 
 class DeviceLauncher:
@@ -72,26 +92,24 @@ class DeviceLauncher:
         A plain ``mm`` needs neither ``gemm`` nor ``out``, which is returned.
         """
         if out is None:
-            _, m, n, _ = form.shape
-            out = self._empty((m, n), (n, 1), a.dtype)
-        plan, reused, published = self.share(form, a, b, versions)
-        flavour = reused is not None, published is not None, False, True
+            out = self._empty(*form.result)
+        route, reused, published = self.share(form, a, b, versions)
+        plan, workspace = route.plan, form.workspace
         try:
-            if (launches := plan.launches.get(flavour)) is None:
-                whole = gemm or Gemm(a=a, b=b, out=out, precision=form.precision)
-                launches = self.bind(whole, form, plan, Flavour(*flavour))
+            launches = route.launches or self.bind(
+                gemm or Gemm(a=a, b=b, out=out, precision=form.precision), form, route
+            )
+            lease, audit = workspace.lease(plan), choose_audit(plan.tiles)
+            self.fill_slots(form, a, b, out, reused, published, lease, call, audit)
             if gemm is not None:
                 self.fill_extra_slots(gemm)
-            lease, wipe = form.workspace.lease(plan)
-            audit = choose_audit(plan.tiles)
-            self.fill_slots(form, a, b, out, reused, published, lease, wipe, call, audit)
             for launch in launches:
                 if error := launch():
                     self.runner.retry(launch, error)
         except BaseException:
             self.encodings.clear()  # this one's may never have been filled
             raise
-        form.workspace.wiped()
+        workspace.to_wipe = 0
         self.tiles_queued += plan.tiles
         return out
 
@@ -139,34 +157,43 @@ class DeviceLauncher:
         if (form := self._forms.get(key)) is None:
             if len(self._forms) >= MOST_FORMS:
                 self._forms.clear()
-            form = self._forms[key] = self._new_form(key[0], gemm, tiling)
+            is_mm = a.dim() == 2 and a.element_size() == 2 and offsets is None
+            form = self._forms[key] = self._new_form(key[0], gemm, tiling, is_mm)
             is_plain = addend is None and gemm.alpha == 1 and out.dtype == a.dtype
-            is_mm = a.dim() == 2 and a.element_size() == 2 and offsets is None and tiling is None
             is_as_new = out.stride() == (gemm.shape[2], 1) and not out.data_ptr() & 15
-            if is_plain and is_mm and is_as_new:
+            if is_plain and is_mm and is_as_new and tiling is None:
                 self.known_mm(a, b, form)
         return form
 
     def share(
         self, form: Form, a: Tensor, b: Tensor, versions: Versions | None
-    ) -> tuple[Plan, Encoding | None, Encoding | None]:
-        """Chooses the plan, the encoding that it reuses and the one that it publishes."""
-        plan, encodings = form.plan, self.encodings
-        if versions is None or plan.transposed or not encodings.enabled:
-            return plan, None, None
+    ) -> tuple[Route, Encoding, Encoding]:
+        """Chooses the route, the encoding that it reuses and the one that it publishes."""
+        encodings = self.encodings
+        if versions is None or not encodings.enabled:
+            return form.routes[0][0], NO_ENCODING, NO_ENCODING
         a_version, b_version, a_is_needed_again = versions
-        stream, a_at, live = form.stream, a.data_ptr(), encodings.live
-        reused = None
-        if form.reuses_b:
-            reused = live.get((stream, b.data_ptr(), b_version, plan.b_layout))
-        # Transposed, the pass for the expected sums reads B and not A.
-        if (other := form.transposed) and (reused is None or plan.shape[2] < plan.shape[1]):
-            of_a = live.get((stream, a_at, a_version, other.b_layout))
-            if of_a is not None:
-                return other, of_a, None
-        if not a_is_needed_again or (key := (stream, a_at, a_version, plan.a_layout)) in live:
-            return plan, reused, None
-        return plan, reused, encodings.publish(key, a, plan.tiles_m)
+        a_at = a.data_ptr()
+        live: Mapping[Any, Encoding] = encodings.live
+        reused = live.get((b.data_ptr(), b_version, form.b_place), NO_ENCODING)
+        if (
+            form.transposed
+            and (reused is NO_ENCODING or form.prefers_transposed)
+            and (of_a := live.get((a_at, a_version, form.transposed_place)))
+        ):
+            return form.transposed, of_a, NO_ENCODING
+        published = NO_ENCODING
+        if (
+            a_is_needed_again
+            and form.a_place
+            and (key := (a_at, a_version, form.a_place)) not in live
+        ):
+            published = encodings.publish(key, a, form.a_floats, form.plan.tiles_m)
+        return (
+            form.routes[reused is not NO_ENCODING][published is not NO_ENCODING],
+            reused,
+            published,
+        )
 
     def fill_slots(
         self,
@@ -174,30 +201,31 @@ class DeviceLauncher:
         a: Tensor,
         b: Tensor,
         out: Tensor,
-        reused: Encoding | None,
-        published: Encoding | None,
+        reused: Encoding,
+        published: Encoding,
         lease: Lease,
-        wipe: int,
         call: int,
         audit: range | None,
     ) -> None:
-        slots = self.runner.slots
-        slots[8 * SCRATCH :] = lease.addresses
+        opening = form.opening
+        if audit is None:
+            audit, opening = _NO_TILES, 0
         USUAL_SLOTS.pack_into(
-            slots,
+            self.runner.slots,
             0,
             a.data_ptr(),
             b.data_ptr(),
             out.data_ptr(),
-            0 if reused is None else reused.address,
-            0 if reused is None else reused.tiles_m,
-            0 if published is None else published.address,
-            wipe,
+            reused[0],
+            reused[1],
+            published[0],
+            form.workspace.to_wipe,
             call,
-            audit.step if audit else 1,
-            audit.start if audit else 0,
-            audit.stop if audit else 0,
-            0 if audit is None else OPENING_BITS[form.precision],
+            audit.step,
+            audit.start,
+            audit.stop,
+            opening,
+            lease.addresses,
         )
 
     def fill_extra_slots(self, gemm: Gemm, faults: Tensor | None = None) -> None:
@@ -205,17 +233,18 @@ class DeviceLauncher:
             0 if x is None else x.data_ptr() for x in (gemm.addend, gemm.offsets, faults)
         )
         values = addend, offsets, gemm.alpha, gemm.beta, table, self.launches
-        EXTRA_SLOTS.pack_into(self.runner.slots, USUAL_SLOTS.size, *values)
+        EXTRA_SLOTS.pack_into(self.runner.slots, 8 * ADDEND, *values)
 
-    def bind(self, gemm: Gemm, form: Form, plan: Plan, flavour: Flavour) -> list[Launch]:
-        """Compiles a GEMM's kernels, and binds them to its plan."""
+    def bind(self, gemm: Gemm, form: Form, route: Route) -> Sequence[Launch]:
+        """Compiles a GEMM's kernels, and binds them to its route."""
+        plan, flavour = route.plan, route.flavour
         stages = arguments.stages_of(plan, flavour)
         kernels = self.runner.compile(self.jobs(gemm, plan, flavour, stages))
-        plan.launches[flavour] = [
+        route.launches = [
             self.bind_stage(gemm, form, plan, flavour, *each)
             for each in zip(stages, kernels, strict=True)
         ]
-        return plan.launches[flavour]
+        return route.launches
 
     def jobs(self, gemm: Gemm, plan: Plan, flavour: Flavour, stages: Sequence[Stage]) -> list[Job]:
         common = arguments.problem_of(gemm, plan), plan, flavour, self.buffers
@@ -243,7 +272,7 @@ class DeviceLauncher:
             self._hardware = self._hardware._replace(quarantined=sms)
             self._forms.clear()
 
-    def _new_form(self, stream: int, gemm: Gemm, tiling: Tiling | None) -> Form:
+    def _new_form(self, stream: int, gemm: Gemm, tiling: Tiling | None, is_mm: bool) -> Form:
         groups, m, n, k = gemm.shape
 
         def plan(transposed: bool) -> Plan:
@@ -255,17 +284,29 @@ class DeviceLauncher:
         if stream not in self.workspaces:
             self.workspaces[stream] = Workspace(self.buffers.totals.device)
         usual = plan(m <= NARROW < n and gemm.ragged == "none" and tiling is None)
-        other = (
-            plan(True)
-            if gemm.a.dim() == gemm.a.element_size() == 2 and not usual.transposed
-            else None
-        )
+        shares = is_mm and not usual.transposed
+        other, floats = plan(True) if shares else None, encoding_floats(usual.a_layout) * shares
+
+        def reusable(each: Plan | None) -> Place | None:
+            """Narrower tiles than an encoding's grain cannot use it."""
+            if each is None or not shares or each.tiling.block_n < GRAIN.value:
+                return None
+            return stream, each.b_layout
+
+        both = False, True
         return Form(
-            gemm.shape,
-            gemm.precision,
-            stream,
-            self.workspaces[stream],
-            usual,
-            usual.tiling.block_n >= GRAIN.value,
-            other if other and other.tiling.block_n >= GRAIN.value else None,
+            shape=gemm.shape,
+            precision=gemm.precision,
+            opening=OPENING_BITS[gemm.precision],
+            result=((m, n), (n, 1), gemm.a.dtype),
+            stream=stream,
+            workspace=self.workspaces[stream],
+            plan=usual,
+            routes=[[Route(usual, Flavour(x, y)) for y in both] for x in both],
+            b_place=reusable(usual),
+            a_place=(stream, usual.a_layout) if floats else None,
+            a_floats=floats,
+            transposed=other and Route(other, Flavour(reuses=True)),
+            transposed_place=reusable(other),
+            prefers_transposed=n < m,
         )

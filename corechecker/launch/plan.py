@@ -123,8 +123,8 @@ class Plan:
             (self.tiles * layout.RECORD.value, torch.int64),
             (hardware.sms * tiling.block_m * tiling.block_n, out.dtype),
         )
-        self.launches: dict[object, list[Callable[[], int]]] = {}
-        """Those that have been bound so far."""
+        self.launches: dict[object, Callable[[], int]] = {}
+        """The single stages that have been bound so far."""
 
 
 def _expect_shape(gemm: Gemm, tiling: Tiling, width: int, shared_memory: int) -> tuple[int, int]:

@@ -25,52 +25,47 @@ FEWEST_ELEMENTS = 1 << 20
 
 MOST_BYTES = 112 << 20
 
-Key = tuple[int, int, int, Layout]
-"""A matrix's stream, address and version, and how it lies there."""
+Place = tuple[int, Layout]
+"""A stream, and how a matrix lies in memory."""
+
+Key = tuple[int, int, Place]
+"""With the matrix's address and version."""
+
+Encoding = tuple[int, int, torch.Tensor | None, object]
+"""Its address, the ``tiles_m`` of the GEMM that made it, its sums, and a watch on the matrix."""
+
+NO_ENCODING: Encoding = 0, 0, None, None
 
 
-@functools.lru_cache(maxsize=1024)
-def _floats(rows: int, columns: int) -> int:
-    """The size of an encoding, as ``kernels.checksum.published_at`` lays it out."""
-    return cdiv(columns, GRAIN.value) * cdiv(rows, 256) * 272
-
-
-class Encoding(weakref.ref[torch.UntypedStorage]):
-    """It refers to the memory that it encodes, and is told when that is freed."""
-
-    __slots__ = "address", "bytes", "key", "sums", "tiles_m"
-    sums: torch.Tensor
-    address: int
-    bytes: int
-    tiles_m: int  # of the GEMM that made it
-    key: Key
+def encoding_floats(layout: Layout) -> int:
+    """As ``kernels.checksum.published_at`` lays it out, or 0 if the matrix is not worth one."""
+    _, rows, columns, _, _ = layout
+    is_worth_it = rows * columns >= FEWEST_ELEMENTS
+    return cdiv(columns, GRAIN.value) * cdiv(rows, 256) * 272 * is_worth_it
 
 
 class Encodings:
     def __init__(self, device: torch.device) -> None:
         self.live: dict[Key, Encoding] = {}
         self.enabled = True
-        self.bytes = 0
-        self._empty = torch_private.allocator(device)
+        self._room = 0  # in floats; what has been freed is added only when this runs out
+        self._empty, self._discard = torch_private.allocator(device), self.live.pop
 
-    def publish(self, key: Key, source: torch.Tensor, tiles_m: int) -> Encoding | None:
-        """Makes room for the encoding of ``source``, unless it is not to get one."""
-        _, rows, columns, _, _ = key[3]
-        size = _floats(rows, columns)
-        if rows * columns < FEWEST_ELEMENTS or self.bytes + 4 * size > MOST_BYTES:
-            return None
-        encoding = Encoding(source.untyped_storage(), self._discard)
-        encoding.sums = sums = self._empty((size,), (1,), torch.float32)
-        encoding.address, encoding.bytes = sums.data_ptr(), 4 * size
-        encoding.tiles_m, encoding.key = tiles_m, key
-        self.live[key] = encoding
-        self.bytes += 4 * size
+    @property
+    def bytes(self) -> int:
+        return sum(sums.nbytes for _, _, sums, _ in list(self.live.values()) if sums is not None)
+
+    def publish(self, key: Key, source: torch.Tensor, floats: int, tiles_m: int) -> Encoding:
+        """Makes room for the encoding of ``source``, or gives NO_ENCODING if there is none."""
+        if floats > self._room:
+            self._room = (MOST_BYTES - self.bytes) // 4
+            if floats > self._room:
+                return NO_ENCODING
+        self._room -= floats
+        sums = self._empty((floats,), (1,), torch.float32)
+        watch = weakref.ref(source.untyped_storage(), functools.partial(self._discard, key))
+        self.live[key] = encoding = sums.data_ptr(), tiles_m, sums, watch
         return encoding
 
     def clear(self) -> None:
         self.live.clear()
-        self.bytes = 0
-
-    def _discard(self, encoding: Encoding) -> None:
-        if self.live.pop(encoding.key, None) is not None:
-            self.bytes -= encoding.bytes

@@ -6,7 +6,7 @@ from corechecker.kernels.layout import Scratch
 from corechecker.launch.arguments import Flavour, stages_of
 from corechecker.launch.faults import fault_table
 from corechecker.launch.gemm import DeviceLauncher
-from corechecker.launch.sharing import Encoding
+from corechecker.launch.sharing import NO_ENCODING
 from corechecker.launch.workspace import Lease
 from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm
@@ -20,9 +20,9 @@ class GemmLaunch:
         self._launcher, self._gemm = launcher, gemm
         self._form = launcher.form_of(gemm, tiling)
         self.plan = self._form.plan
-        self.reused: Encoding | None = None
-        self.published: Encoding | None = None
-        self._lease: tuple[Lease, int] | None = None
+        self.flavour = Flavour()
+        self.reused = self.published = NO_ENCODING
+        self._lease: Lease | None = None
 
     @property
     def tiles(self) -> int:
@@ -32,15 +32,15 @@ class GemmLaunch:
     def scratch(self) -> Scratch:
         """Once a stage has run."""
         assert self._lease is not None
-        return self._lease[0].tensors
+        return self._lease.tensors
 
     def checksum(self, faults: Sequence[ArmedFault]) -> None:
         gemm = self._gemm
         shared = self._launcher.share(self._form, gemm.a, gemm.b, gemm.versions)
-        self.plan, self.reused, self.published = shared
-        self._lease = None
+        route, self.reused, self.published = shared
+        self.plan, self.flavour, self._lease = route.plan, route.flavour, None
         try:
-            for position in range(-3 if self.reused else -4, -2):
+            for position in range(-3 if self.flavour.reuses else -4, -2):
                 self._start(position, faults)
         except BaseException:
             self._launcher.encodings.clear()  # this one's may never have been filled
@@ -54,7 +54,7 @@ class GemmLaunch:
 
     def replay(self, faults: Sequence[ArmedFault], call: int) -> None:
         self._start(-1, faults, call=call)
-        self._form.workspace.wiped()
+        self._form.workspace.to_wipe = 0
 
     def _start(
         self,
@@ -67,18 +67,18 @@ class GemmLaunch:
     ) -> None:
         """``position`` is the kernel's index in ``stages_of``."""
         launcher, gemm, plan = self._launcher, self._gemm, self.plan
-        flavour = Flavour(self.reused is not None, self.published is not None, bool(faults), check)
+        flavour = self.flavour._replace(injects=bool(faults), checks=check)
         if (flavour, position) not in plan.launches:
             stage = stages_of(plan, flavour)[position]
             (kernel,) = launcher.runner.compile(launcher.jobs(gemm, plan, flavour, [stage]))
             launch = launcher.bind_stage(gemm, self._form, plan, flavour, stage, kernel)
-            plan.launches[flavour, position] = [launch]
+            plan.launches[flavour, position] = launch
         table = fault_table(tuple(faults), gemm.out.device) if faults else None
         launcher.launches = (launcher.launches + 1) & 0x7FFFFFFF
         self._lease = self._lease or self._form.workspace.lease(plan)
         tensors, shared = (gemm.a, gemm.b, gemm.out), (self.reused, self.published)
+        launcher.fill_slots(self._form, *tensors, *shared, self._lease, call, audit)
         launcher.fill_extra_slots(gemm, table)
-        launcher.fill_slots(self._form, *tensors, *shared, *self._lease, call, audit)
-        (launch,) = plan.launches[flavour, position]
+        launch = plan.launches[flavour, position]
         if error := launch():
             launcher.runner.retry(launch, error)

@@ -13,7 +13,7 @@ from corechecker.records.tiling import cdiv
 
 ALIGNMENT = 128
 DESCRIPTOR_BYTES = 1 << 19
-MOST_LEASES = 4096
+MOST_LEASES = 2048
 
 Parts = Sequence[tuple[int, torch.dtype]]
 
@@ -35,47 +35,45 @@ class Workspace:
         """Where blocks build their TMA descriptors."""
         self._halves = [self._bytes(ALIGNMENT).zero_() for _ in range(2)]
         self._rest = self._bytes(ALIGNMENT)
-        self._dirty = [0, 0]  # words of each half
-        self._turn = 0
-        self._leases: dict[tuple[Plan, int], Lease] = {}
+        self._turn = self._used = 0  # the last GEMM's half, and the words that it used
+        self._leases: tuple[dict[Plan, Lease], ...] = {}, {}
+        self.to_wipe = 0
+        """Words of the other half. Whoever launches the replay that wipes them sets this to 0."""
 
     @property
     def bytes(self) -> int:
         return sum(map(len, (self.descriptors, self._rest, *self._halves)))
 
-    def lease(self, plan: Plan) -> tuple[Lease, int]:
-        """Gives a GEMM its scratch, and the words of the other half that its replay is to wipe."""
-        self._turn = turn = 1 - self._turn
-        lease = self._leases.get((plan, turn)) or self._carve(plan)
-        dirty = self._dirty
-        if dirty[turn]:  # the last GEMM had no replay
-            self._halves[turn][: 4 * dirty[turn]].zero_()
-        dirty[turn] = lease.zeroed_words
-        return lease, dirty[1 - turn]
+    def lease(self, plan: Plan) -> Lease:
+        """Gives a GEMM its scratch."""
+        turn = 1 - self._turn
+        lease = self._leases[turn].get(plan) or self._carve(plan, turn)
+        if self.to_wipe:  # the last GEMM had no replay
+            self._halves[turn][: 4 * self.to_wipe].zero_()
+        self._turn, self.to_wipe, self._used = turn, self._used, lease.zeroed_words
+        return lease
 
-    def wiped(self) -> None:
-        self._dirty[1 - self._turn] = 0
-
-    def _carve(self, plan: Plan) -> Lease:
+    def _carve(self, plan: Plan, turn: int) -> Lease:
         zeroed, rest = (sum(_sizes(parts)) for parts in (plan.zeroed_parts, plan.other_parts))
-        if len(self._leases) >= MOST_LEASES:
-            self._leases.clear()
+        if len(self._leases[turn]) >= MOST_LEASES:
+            self._leases = {}, {}
         if zeroed > len(self._halves[0]):
-            self._leases.clear()
-            self._halves, self._dirty = [self._bytes(zeroed).zero_() for _ in range(2)], [0, 0]
+            self._leases = {}, {}
+            self._halves = [self._bytes(zeroed).zero_() for _ in range(2)]
+            self.to_wipe = self._used = 0
         if rest > len(self._rest):
-            self._leases.clear()
+            self._leases = {}, {}
             self._rest = self._bytes(rest)
         tensors = Scratch._make(
             itertools.chain(
-                _views(self._halves[self._turn], plan.zeroed_parts),
+                _views(self._halves[turn], plan.zeroed_parts),
                 _views(self._rest, plan.other_parts),
-                [self._halves[1 - self._turn].view(torch.int32)],
+                [self._halves[1 - turn].view(torch.int32)],
             )
         )
         addresses = [tensor.data_ptr() for tensor in (*tensors, self.descriptors)]
         lease = Lease(tensors, struct.pack(f"{len(addresses)}q", *addresses), zeroed // 4)
-        self._leases[plan, self._turn] = lease
+        self._leases[turn][plan] = lease
         return lease
 
     def _bytes(self, count: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Checks one step on one rank: its ops on the way in, and its result on the way out."""
 
 import functools
+import operator
 import threading
 import time
 import warnings
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from corechecker.devices.kernel_device import KernelDevice
     from corechecker.runtime.checks import Checks
 
+_KIND = operator.itemgetter(0, 1, 2)  # of an entry in CheckedStep.gemms
 _OWN_FRAMES = 4  # from Locator.mark to the dispatcher's kernel, for a plain mm
 _UNREPEATABLE = [op for op, name in FULL_NAMES.items() if OPS[name] is OpKind.UNREPEATABLE]
 _REPEATABLE = {op for op, name in FULL_NAMES.items() if OPS[name] is OpKind.REPEATABLE}
@@ -227,7 +229,7 @@ class CheckedStep:
             attributor.result.idle = self._nothing_checked()
         elif not self._checks.gemms_checked:
             attributor.result.unseen_attention = _unseen_attention(attributor.model, ops)
-        for (op, (groups, m, n, k), ragged), calls in Counter(x[:3] for x in self.gemms).items():
+        for (op, (groups, m, n, k), ragged), calls in Counter(map(_KIND, self.gemms)).items():
             flops = 2 * m * n * k * (groups if ragged == "none" else 1)
             self.op_checks.count_checksums(op, flops, calls)
         non_finite = self.op_checks.non_finite()

@@ -19,11 +19,11 @@ def routes(monkeypatch):
     routes, share = Routes(), DeviceLauncher.share
 
     def recording(launcher, form, a, b, versions):
-        plan, reused, published = share(launcher, form, a, b, versions)
+        route, reused, published = share(launcher, form, a, b, versions)
         if versions:  # not the self-test
             routes.launcher = launcher
-            routes.append((reused is not None, plan.transposed))
-        return plan, reused, published
+            routes.append((route.flavour.reuses, route.plan.transposed))
+        return route, reused, published
 
     monkeypatch.setattr(DeviceLauncher, "share", recording)
     return routes
