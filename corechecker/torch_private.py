@@ -26,8 +26,12 @@ NON_REENTRANT_CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentran
 """The generator that ``checkpoint`` looks up at each call, and advances around the forward run."""
 
 
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+"""Of the backward pass that this thread is in, or -1."""
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def graph_warmup_class() -> Any:
@@ -84,16 +88,13 @@ def in_graph_warmup() -> bool:
     return frame is not None
 
 
-def newest_node() -> int:
-    """The sequence number of the autograd node that this thread made last."""
-    return int(torch._C._autograd._get_sequence_nr()) - 1
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""The sequence number of the autograd node that this thread will make next."""
 
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+"""The autograd node whose backward is running, or None."""
 
-def running_node() -> int | None:
-    """The sequence number of the autograd node whose backward is running."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
-
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 """Counts the changes that torch has seen to a tensor and its views."""

@@ -29,12 +29,12 @@ def test_a_module_call_has_a_frame_with_the_module():
 def test_backward_is_recognised_and_its_node_matches_the_forward():
     seen = []
     y = torch.ones(1, requires_grad=True) * 2
-    node = torch_private.newest_node()
+    node = torch_private.next_node_number() - 1
     y.grad_fn.register_hook(
         lambda *_: seen.extend(
             [
                 torch_private.in_backward(),
-                torch_private.running_node(),
+                torch_private.node_number(torch_private.running_node()),
                 torch_private.BACKWARD_CALL in frames(),
             ]
         )

@@ -55,7 +55,7 @@ class OpChecks:
         self._schedule, self._all_products, self._immovable = twin_schedule, all_products, immovable
         self._recorder, self._locator, self._is_ready = recorder, locator, is_ready
         self._profiling = twin_schedule.is_profiling
-        self._attention_is_due = self._profiling or not set(twin_schedule.ops_due()) <= _SMALL_OPS
+        self.attention_is_due = self._profiling or not set(twin_schedule.ops_due()) <= _SMALL_OPS
         self._ordinals: dict[str, int] = defaultdict(int)
         self._gemms, self._lock = gemms, threading.RLock()
         self.waiting: set[str] = set()
@@ -93,11 +93,6 @@ class OpChecks:
 
     def run(self, op_call: OpCall) -> Any:
         op, kind = op_call.op, op_call.kind
-        if kind is OpKind.ATTENTION and not self._attention_is_due:  # so it needs no layer's name
-            self._recorder.follow(op)
-            result = op_call.run()
-            self.leave(op, op_call.flops(result))
-            return result
         certain = kind in _PRODUCTS and self._all_products
         sampled = kind in _TWINNED and not certain and op not in self.waiting
         with self._lock:
@@ -156,7 +151,7 @@ class OpChecks:
     def _leave(self, op: str, flops: int, sites: int, *, listed: bool) -> None:
         if listed:
             self.unchecked[op] += 1
-        if not self._recorder.note(op, flops, sites):
+        if not (self._recorder.running and self._recorder.note(op, flops, sites)):
             self.coverage.add("unchecked", op, flops, sites)
 
     def _twin(self, op_call: OpCall, device: torch.device, mark: int | None) -> tuple[Any, bool]:

@@ -16,7 +16,14 @@ import torch
 from torch import nn
 
 from corechecker import torch_private
-from corechecker.torch_private import BACKWARD_CALL, MODULE_CALL
+from corechecker.torch_private import (
+    BACKWARD_CALL,
+    MODULE_CALL,
+    backward_id,
+    next_node_number,
+    node_number,
+    running_node,
+)
 
 _LINEAR = nn.Linear.forward.__code__
 
@@ -41,15 +48,19 @@ class Locator:
         The search for its module skips ``depth`` frames of ours. In a linear layer, the next ends
         it. On a thread that C++ started there may be no next.
         """
-        module, backward = None, torch_private.in_backward()
+        module, backward = None, backward_id() != -1
         # In a backward pass, only a recomputation calls modules.
-        frame = sys._getframe(depth).f_back if not backward or torch.is_grad_enabled() else None
-        while frame is not None and (code := frame.f_code) is not BACKWARD_CALL:
-            if code is _LINEAR or code is MODULE_CALL:
-                module = frame.f_locals["self"]
-                break
-            frame = frame.f_back
-        node = torch_private.running_node() if module is None else torch_private.newest_node()
+        if not backward or torch.is_grad_enabled():
+            frame = sys._getframe(depth).f_back
+            while frame is not None and (code := frame.f_code) is not BACKWARD_CALL:
+                if code is _LINEAR or code is MODULE_CALL:
+                    module = frame.f_locals["self"]
+                    break
+                frame = frame.f_back
+        if module is not None:
+            node = next_node_number() - 1
+        else:
+            node = (running := running_node()) and node_number(running)
         mark = next(self._numbers)
         self._marks.append((mark, shape, module, backward, node, threading.get_ident()))
         return mark

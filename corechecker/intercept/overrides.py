@@ -21,7 +21,7 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 _NUMBER_TYPES = frozenset(_NUMBERS)
 
 Handler = Callable[[Call], Any]
-Shortcut = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
+Shortcut = Callable[[torch.Tensor, torch.Tensor, bool], torch.Tensor | None]
 
 
 class _Thread(threading.local):
@@ -61,7 +61,7 @@ class _Override:
         self.previous: Any = None
         self.stamp: object = None  # while this is the registration stamp, ``previous`` is current
         self.registered: Any = None
-        entry, is_mm = (of.name, of.key), of.overload is torch.ops.aten.mm.default
+        entry, on_gpu = (of.name, of.key), of.on_gpu
 
         def chain(keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not of.is_matrix_op and not _NUMBER_TYPES.isdisjoint(map(type, args)):
@@ -82,15 +82,25 @@ class _Override:
                 return chain(keyset, args, kwargs)
             _thread.inside = True
             try:
-                if is_mm and (out := mm(*args)) is not None:
-                    return out
                 return handler(Call(of, outermost, keyset, args, kwargs))
             finally:
                 _thread.inside = False
 
+        def mm_kernel(keyset: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
+            if not _thread.inside:
+                _thread.inside = True
+                try:
+                    if (out := mm(a, b, on_gpu)) is not None:
+                        return out
+                finally:
+                    _thread.inside = False
+            return kernel(keyset, a, b)
+
         # Around a graph break, torch.compile would try to trace these frames too.
-        torch_private.never_compile(kernel)
-        self.kernel = kernel
+        self.kernel: Callable[..., Any] = kernel
+        if of.overload is torch.ops.aten.mm.default:
+            self.kernel = mm_kernel
+        torch_private.never_compile(self.kernel)
 
     def _chain_with_numbers(self, keyset: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         """The 2 of ``x * 2`` is a special tensor in C++, which reaches Python as a number.

@@ -236,9 +236,9 @@ class _Router:
             elif not self._held:
                 hooks.remove()
 
-    def _mm(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+    def _mm(self, a: torch.Tensor, b: torch.Tensor, on_gpu: bool) -> torch.Tensor | None:
         """Takes each ``mm`` first. Nearly all of a step's GEMMs are plain ones, and end here."""
-        if (step := self._step) is None or self._faults or self._graphs.is_making_graph(a.is_cuda):
+        if (step := self._step) is None or self._faults or self._graphs.is_making_graph(on_gpu):
             return None
         return step.check_mm(a, b)
 
@@ -277,10 +277,11 @@ class _Router:
         step, of = self._step, call.of
         if of.kind is OpKind.CUSTOM:
             return self._run_custom(call, step)
-        if not self._faults and (
-            step is None or (of.on_gpu == step.on_gpu and step.op_checks.skips(of.op, of.kind))
-        ):
-            return call.run()
+        if not self._faults:
+            if step is None or (of.on_gpu == step.on_gpu and step.op_checks.skips(of.op, of.kind)):
+                return call.run()
+            if call.kind is OpKind.ATTENTION and not step.op_checks.attention_is_due:
+                return step.pass_attention(call)
         return self._run(call, step, of.on_gpu)
 
     def _run_custom(self, call: Call, step: "CheckedStep | None") -> Any:

@@ -50,7 +50,7 @@ class CheckedStep:
         """The modules on the stack at the first matrix op, wrappers of the model among them."""
 
         self.replayed = 0
-        self._checks, self._devices = checks, checks.devices
+        self._checks, self._devices, self._evidence = checks, checks.devices, checks.evidence
         self.gpu = checks.gpu(model)
         self.on_gpu = self.gpu is not None
         self._locator = Locator()
@@ -120,7 +120,7 @@ class CheckedStep:
             a, b, out = gemm.a, gemm.b, gemm.out
             self._compiled[call] = a.data_ptr(), b.data_ptr(), out.data_ptr(), out.numel()
         device.checked_gemm(gemm, call, faults)
-        if self._checks.evidence.wants(device):
+        if self._evidence.wants(device):
             self._keep_evidence(device, gemm, call)
         self._kernel_device = device.with_kernels
         return True
@@ -140,7 +140,7 @@ class CheckedStep:
                 return None
             call = self._begin_gemm("mm", a, form.shape, "none", _OWN_FRAMES)
             out = device.checked_mm(form, a, b, versions, call)
-            if self._checks.evidence.wants(device):
+            if self._evidence.wants(device):
                 self._keep_evidence(device, Gemm(a=a, b=b, out=out, precision=form.precision), call)
             return out
         finally:
@@ -164,7 +164,7 @@ class CheckedStep:
         op, _, _, mark = self.gemms[call]
         module, phase = self._locator.place(mark)
         place = {"op": op, "phase": phase, "layer": self.attributor.names.get(id(module))}
-        self._checks.evidence.capture(device, gemm, call, step=self.index, **place)
+        self._evidence.capture(device, gemm, call, step=self.index, **place)
 
     @property
     def calls(self) -> list[GemmCall]:
@@ -191,6 +191,14 @@ class CheckedStep:
         finally:
             self._busy.remove(thread)
         return op_call.run() if (later := self._later()) is None else later.run(op_call)
+
+    def pass_attention(self, op_call: OpCall) -> Any:
+        """For a step in which attention gets no twin, and so needs no layer's name."""
+        op, result = op_call.op, op_call.run()
+        if self.recorder.running:
+            self.recorder.follow(op)
+        self.leave(op, op_call.flops(result))
+        return result
 
     def leave(self, op: str, flops: int | None, sites: int = 1) -> None:
         with self._lock:
