@@ -10,8 +10,8 @@ ACCUMULATOR = tl.constexpr(SITES.index("accumulator"))
 OUTPUT = tl.constexpr(SITES.index("output"))
 
 # A fault's cells in the table. Those from SCALE on hold the bits of an fp32.
-SM, SITE, CHANCE, SEED, STRIKES_LEFT, ROWS, COLUMNS, RUN, CLEAR, FLIP = map(tl.constexpr, range(10))
-SCALE, SHIFT, RMS_SHIFT, LOW, HIGH, CELLS = map(tl.constexpr, range(10, 16))
+SM, SITE, CHANCE, SEED, STRIKES_LEFT, ROWS, COLUMNS, RUN, PERIOD = map(tl.constexpr, range(9))
+CLEAR, FLIP, SCALE, SHIFT, RMS_SHIFT, LOW, HIGH, CELLS = map(tl.constexpr, range(9, 17))
 
 
 @triton.jit
@@ -41,12 +41,18 @@ def corrupt(
 
 @triton.jit
 def spaced(
-    SPAN: tl.constexpr, size: tl.tensor, count: tl.tensor, run: tl.tensor, draw: tl.tensor
+    SPAN: tl.constexpr,
+    size: tl.tensor,
+    count: tl.tensor,
+    run: tl.tensor,
+    given: tl.tensor,
+    draw: tl.tensor,
 ) -> tl.tensor:
-    """Marks ``count`` evenly spaced runs among the first ``size`` of SPAN places."""
-    period = tl.maximum(size // count, run)
+    """Marks ``count`` runs among the first ``size`` of SPAN places, ``given`` or evenly apart."""
+    period = tl.where(given > 0, given, tl.maximum(size // count, run))
+    slack = tl.where(given > 0, tl.maximum(size - (count - 1) * period - run, 0), period - run)
     places = tl.arange(0, SPAN)
-    offset = places - draw % (period - run + 1)
+    offset = places - draw % (slack + 1)
     return (offset >= 0) & (offset % period < run) & (offset // period < count) & (places < size)
 
 
@@ -63,8 +69,9 @@ def strike(
     x: tl.tensor, rows: tl.tensor, columns: tl.tensor, fault: tl.tensor, draw: tl.tensor
 ) -> tl.tensor:
     rows, columns = tl.minimum(rows, x.shape[0]), tl.minimum(columns, x.shape[1])
-    down = spaced(x.shape[0], rows, cell(fault, ROWS), 1, draw >> 16)
-    along = spaced(x.shape[1], columns, cell(fault, COLUMNS), cell(fault, RUN), draw & 0xFFFF)
+    down = spaced(x.shape[0], rows, cell(fault, ROWS), 1, 0, draw >> 16)
+    run, period = cell(fault, RUN), cell(fault, PERIOD)
+    along = spaced(x.shape[1], columns, cell(fault, COLUMNS), run, period, draw & 0xFFFF)
     wide = widen(x)
     excluded = (tl.abs(wide) < cell(fault, LOW)) | (tl.abs(wide) > cell(fault, HIGH))
     if cell(fault, FLIP) != 0:

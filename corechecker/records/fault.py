@@ -52,9 +52,11 @@ class Fault:
         rows: How many rows of the tile are hit, evenly spaced.
         columns: How many places in each of those rows, evenly spaced.
         run: How many adjacent elements at each place.
+        period: Elements from one place to the next, in place of the even spacing.
         rate: The chance for each tile that the SM computes, be it as owner, as witness or for
             a checksum.
         strikes: The most tiles to hit in one ``inject`` block, or None for no limit.
+        onset: How many GEMMs pass in the ``inject`` block before it begins.
         magnitudes: Only elements whose absolute value lies in ``(low, high)``, ends included.
         dtype: Only GEMMs with operands of this dtype.
         phase: Only the ``"forward"`` or the ``"backward"`` pass.
@@ -78,8 +80,10 @@ class Fault:
     rows: int = 1
     columns: int = 1
     run: int = 1
+    period: int | None = None
     rate: float = 1.0
     strikes: int | None = None
+    onset: int = 0
     magnitudes: tuple[float, float] | None = None
     dtype: torch.dtype | None = None
     phase: str | None = None
@@ -105,6 +109,10 @@ class Fault:
         for name in ("rows", "columns", "run"):
             count = getattr(self, name)
             need(name, is_whole(count, 1) and count <= 2**16, "an integer from 1 to 65536")
+        spaced = is_whole(self.period, self.run) and is_between(self.period, 1, 2**12)
+        need("period", self.period is None or spaced, "None, or an integer from run to 4096")
+        begins = is_whole(self.onset, 0) and (self.op is None or not self.onset)
+        need("onset", begins, "0, or with no op a number of GEMMs")
         need("rate", is_between(self.rate, 0, 1), "a chance from 0 to 1")
         need("strikes", self.strikes is None or is_whole(self.strikes, 1), "None, or 1 or more")
         need("magnitudes", _is_range(self.magnitudes), "None or (low, high), with 0 <= low <= high")
@@ -163,13 +171,16 @@ class ArmedFault:
             "nan": Effect(shift=math.nan),
         }[fault.kind]
         self._strikes_left: dict[torch.device, torch.Tensor] = {}
-        self.calls = itertools.count()
+        self.calls, self._gemms = itertools.count(), itertools.count()
 
     def applies(self, dtype: torch.dtype, phase: str) -> bool:
         return self.fault.dtype in (None, dtype) and self.fault.phase in (None, phase)
 
-    def hits_gemms(self, precision: str) -> bool:
-        return self.fault.op is None and self.fault.unit in (None, precision)
+    def hits_gemm(self, precision: str) -> bool:
+        """To be asked once for each GEMM, since it counts them."""
+        fault = self.fault
+        has_begun = fault.op is None and next(self._gemms) >= fault.onset
+        return has_begun and fault.unit in (None, precision)
 
     def strikes_left(self, device: torch.device) -> torch.Tensor:
         """A counter that the device itself counts down."""

@@ -49,8 +49,8 @@ def aimed_at(
     return [
         armed
         for armed in faults
-        if armed.applies(dtype, phase)
-        and (armed.fault.op or armed.hits_gemms(PRECISIONS.get(dtype, "")))
+        if (armed.fault.op or armed.hits_gemm(PRECISIONS.get(dtype, "")))
+        and armed.applies(dtype, phase)
     ]
 
 

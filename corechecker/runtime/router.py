@@ -264,7 +264,7 @@ class _Router:
         if faults:
             dtype, phase = gemm.a.dtype, current_phase()
             faults = tuple(
-                f for f in faults if f.hits_gemms(gemm.precision) and f.applies(dtype, phase)
+                f for f in faults if f.hits_gemm(gemm.precision) and f.applies(dtype, phase)
             )
         if step is None:
             self._faulty_devices.ready_for(gemm, faults).unchecked_gemm(gemm, faults)

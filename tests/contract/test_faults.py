@@ -74,6 +74,24 @@ def test_periodic_runs_of_four(device):
     ] * 2
 
 
+def test_a_period_sets_the_distance_and_leaves_the_start_to_chance(device):
+    starts = set()
+    for seed in range(6):
+        healthy, faulty = struck(device, kind="sign", columns=4, period=8, seed=seed)
+        columns = (healthy != faulty).nonzero()[:, 1]
+        assert (columns - columns[0]).tolist() == [0, 8, 16, 24]
+        starts.add(int(columns[0]))
+    assert max(starts) >= 8
+
+
+@pytest.mark.parametrize("gemm", ["checksum", "vendor"])
+def test_onset_spares_the_first_gemms(torch_device, gemm):
+    x = torch.randn(32, 64, device=torch_device)
+    faults = [Fault(sm=sm, onset=2, kind="nan") for sm in open_device(torch_device).sms]
+    with corechecker.protect(nn.Identity(), gemm=gemm), inject(*faults):
+        assert [bool((x @ x.T).isnan().any()) for _ in range(4)] == [False, False, True, True]
+
+
 def test_only_one_range_of_values(device):
     healthy, faulty = struck(device, kind="sign", rows=32, columns=48, magnitudes=(2, 4))
     assert torch.equal(healthy != faulty, (healthy.abs() >= 2) & (healthy.abs() <= 4))

@@ -20,16 +20,19 @@ def corrupt(
                 _strike(tile, armed, draw)
 
 
-def _spaced(size: int, count: int, run: int, draw: random.Random) -> torch.Tensor:
-    period = max(size // count, run)
-    offset = torch.arange(size, device="cpu") - draw.randrange(period - run + 1)
+def _spaced(
+    size: int, count: int, run: int, given: int | None, draw: random.Random
+) -> torch.Tensor:
+    period = given or max(size // count, run)
+    slack = max(size - (count - 1) * period - run, 0) if given else period - run
+    offset = torch.arange(size, device="cpu") - draw.randrange(slack + 1)
     return (offset >= 0) & (offset % period < run) & (offset // period < count)
 
 
 def _strike(tile: torch.Tensor, armed: ArmedFault, draw: random.Random) -> None:
     fault, effect, wide = armed.fault, armed.effect, tile.float()
-    down = _spaced(tile.shape[0], fault.rows, 1, draw)
-    hit = down[:, None] & _spaced(tile.shape[1], fault.columns, fault.run, draw)
+    down = _spaced(tile.shape[0], fault.rows, 1, None, draw)
+    hit = down[:, None] & _spaced(tile.shape[1], fault.columns, fault.run, fault.period, draw)
     if fault.magnitudes:
         hit &= ~((wide.abs() < fault.magnitudes[0]) | (wide.abs() > fault.magnitudes[1]))
     if effect.flip:
