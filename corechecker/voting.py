@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from corechecker.devices import Device
 from corechecker.records.ledger import Ballot, Vote, agreeing_pair
 from corechecker.records.limit import Grade
 
@@ -25,22 +26,21 @@ class Ruling:
     outcome: str
     loser: int | None = None
     failed_checksum: bool = False  # the loser's own accumulator did, so memory is no excuse
+    faint: bool = False  # only the loser's accumulator was wrong, and rounding hid that
 
 
 def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     """What a ballot shows; nothing if the tile is cleared. ``losers`` have lost other votes."""
     unresolved = [Ruling(ballot, "unresolved")]
-    winner = agreeing_pair(ballot.votes) or _owner_seconded(ballot)
-    if winner is None:
+    pair = agreeing_pair(ballot.votes)
+    if (winner := pair or _owner_seconded(ballot)) is None:
         return unresolved
     repairing = winner.result != winner.stored
     if repairing and not ballot.rewritten:
         return unresolved
 
     dissent = [vote for vote in ballot.votes if vote.result != winner.result]
-    rulings = [
-        Ruling(ballot, "outvoted", v.sm, v.grade >= Grade.FAIL and not v.late) for v in dissent
-    ]
+    rulings = [_outvoted(ballot, vote) for vote in dissent]
     if repairing:
         # An owner that stored the right tile is not to blame for what memory made of it.
         loser = ballot.owner if ballot.owner_result != winner.result else None
@@ -48,7 +48,9 @@ def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     elif not dissent and any(vote.stored != winner.stored for vote in ballot.votes):
         rulings.append(Ruling(ballot, "unexplained"))
     if winner.grade < Grade.FAIL:
-        return rulings
+        alike = (v for v in ballot.votes if pair and v.result == pair.result)
+        faint = (v for v in alike if v.sums != winner.sums)
+        return [*rulings, *(_outvoted(ballot, v, faint=True) for v in faint)]
 
     # The winners fail the checksum: either it is wrong, or they are, or an operand changed.
     if min(ballot.owner_grade, *(vote.grade for vote in ballot.votes)) < Grade.FAIL:
@@ -60,6 +62,10 @@ def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     if rulings:
         return unresolved
     return [Ruling(ballot, "unexplained")] if winner.grade == Grade.GROSS else []
+
+
+def _outvoted(ballot: Ballot, vote: Vote, *, faint: bool = False) -> Ruling:
+    return Ruling(ballot, "outvoted", vote.sm, vote.grade >= Grade.FAIL and not vote.late, faint)
 
 
 def _owner_seconded(ballot: Ballot) -> Vote | None:
@@ -75,6 +81,8 @@ class Tally:
         self._sms = sms
         self._calls_lost: Counter[int] = Counter()
         self._failed_checksum: set[int] = set()
+        self._lost_results: set[int | None] = set()
+        self._lost_sums: set[int] = set()
         self.convicted: set[int] = set()
 
     @property
@@ -98,8 +106,15 @@ class Tally:
         self._failed_checksum.update(
             r.loser for r in rulings if r.loser is not None and r.failed_checksum
         )
+        self._lost_results.update(r.loser for r in rulings if not r.faint)
+        self._lost_sums.update(r.loser for r in rulings if r.faint and r.loser is not None)
         self.count((r.loser, r.ballot.call) for r in rulings if r.loser is not None)
         return rulings
+
+    def restrict(self, device: Device) -> None:
+        """A loser whose results have all been right goes on voting, so that it may lose again."""
+        faint = self._lost_sums - self._lost_results
+        device.restrict(watched=self.losers, quarantined=self.convicted, voting=faint)
 
     def count(self, losses: Iterable[tuple[int, int]]) -> None:
         """Counts lost votes, each an SM and the call in which it lost, and convicts."""

@@ -171,7 +171,7 @@ def test_a_step_that_checked_nothing_is_an_error():
 
 
 def test_a_suspect_without_witnesses_is_could_not_check(monkeypatch):
-    monkeypatch.setattr(simulated.SimulatedDevice, "_witnesses", lambda self, owner: [])
+    monkeypatch.setattr(simulated.SimulatedDevice, "_witnesses", lambda _, each: [[]] * len(each))
     checker = corechecker.protect(nn.Identity())
     with pytest.raises(CheckError, match="too few SMs"), checker.step():
         torch.full((4, 4), torch.nan) @ torch.ones(4, 4)

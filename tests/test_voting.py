@@ -105,6 +105,14 @@ def test_a_late_dissent_joins_the_ballot_of_the_repair_and_names_nobody(order):
     assert tally.named == {17}
 
 
+@pytest.mark.parametrize(("sums", "losers"), [((1, 2, 1), [50]), ((1, 2, 3), []), ((1, 1), [])])
+def test_an_accumulator_is_outvoted_only_by_two_that_agree(sums, losers):
+    given = ballot(RIGHT, PASS, *[(RIGHT, RIGHT, PASS, 0, 0, each) for each in sums])
+    tally = Tally(132)
+    assert [(r.outcome, r.loser) for r in tally.judge([given])] == [("outvoted", x) for x in losers]
+    assert tally.named == set()
+
+
 def test_a_later_loss_voids_an_earlier_checksum():
     spoiled = ballot(RIGHT, GROSS, *[(RIGHT, RIGHT, GROSS)] * 2, owner=3, checksum=[17])
     assert [r.outcome for r in Tally(132).judge([spoiled, loss(17, 5)])] == ["repaired"]

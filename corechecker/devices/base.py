@@ -110,10 +110,16 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Waits for all work on the device."""
 
-    def restrict(self, *, watched: Collection[int], quarantined: Collection[int]) -> None:
-        """Replaces the status of every SM. Called between steps."""
+    def restrict(
+        self,
+        *,
+        watched: Collection[int],
+        quarantined: Collection[int],
+        voting: Collection[int] = (),
+    ) -> None:
+        """Replaces the status of every SM, between steps. Of the watched, only ``voting`` do."""
         sm_status = dict.fromkeys(watched, SmStatus.WATCHED)
-        unconvicted = [sm for sm in watched if sm not in quarantined]
+        unconvicted = [sm for sm in watched if sm not in quarantined and sm not in voting]
         for sm in unconvicted[: most_barred(len(self.sms))]:
             sm_status[sm] |= SmStatus.BARRED
         for sm in quarantined:

@@ -262,8 +262,9 @@ def _read_ballot(row: list[int]) -> Ballot:
                 sm_or_none(slot[at.SLOT_SM.value]),
                 slot[at.SLOT_RESULT.value],
                 slot[at.SLOT_STORED.value],
-                Grade(slot[at.SLOT_GRADE.value]),
+                Grade(slot[at.SLOT_GRADE.value] & at.GRADE_MASK.value),
                 *errors(slot),
+                sums=slot[at.SLOT_GRADE.value] >> at.GRADE_BITS.value,
                 late=bool(state & at.LATE.value << i),
             )
             for i, slot in slots.items()

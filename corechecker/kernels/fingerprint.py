@@ -1,4 +1,4 @@
-"""The fingerprint of a tile in memory."""
+"""The fingerprints of a tile in memory, and of its accumulator."""
 
 import triton
 import triton.language as tl
@@ -23,3 +23,15 @@ def fingerprint(x: Matrix, p: Problem, t: Tile, CFG: tl.constexpr) -> tl.tensor:
         bits = bits_of(widen(values)).to(tl.uint32, bitcast=True).to(tl.uint64)
         total += mix(((positions + first * CFG.BLOCK_N).to(tl.uint64) << 32) | bits)
     return tl.sum(tl.sum(total, 1), 0).to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def accumulator_fingerprint(acc: tl.tensor) -> tl.tensor:
+    """Mixes only each row's 32-bit sum, to stay within the registers. Its odd factors let no
+    change of a single element pass, and keep the same flip in two elements from cancelling.
+    """
+    bits = acc.to(tl.uint32, bitcast=True)
+    factors = (2 * tl.arange(0, acc.shape[1]) + 1).to(tl.uint32)
+    sums = tl.sum(bits * factors[None, :], 1).to(tl.uint64)
+    rows = tl.arange(0, acc.shape[0]).to(tl.uint64)
+    return tl.sum(mix((rows << 32) | sums), 0).to(tl.int64, bitcast=True)

@@ -124,10 +124,12 @@ SLOT_TPC = tl.constexpr(0)
 SLOT_SM = tl.constexpr(1)
 SLOT_RESULT = tl.constexpr(2)
 SLOT_STORED = tl.constexpr(3)
-SLOT_GRADE = tl.constexpr(4)
+SLOT_GRADE = tl.constexpr(4)  # above its GRADE_BITS, the fingerprint of the fp32 accumulator
 SLOT_STORED_ERROR = tl.constexpr(5)  # these two hold an fp32's bits, if the vote is a dissent
 SLOT_OWN_ERROR = tl.constexpr(6)
 SLOT = tl.constexpr(7)
+GRADE_BITS = tl.constexpr(2)
+GRADE_MASK = tl.constexpr(2**GRADE_BITS.value - 1)
 VOTE_SLOTS = tl.constexpr(ledger.VOTE_SLOTS)
 
 # A record's STATE. Below these is a bit for each slot that has voted.

@@ -15,7 +15,7 @@ from corechecker.kernels.checksum import (
     panel_of,
     worst,
 )
-from corechecker.kernels.fingerprint import PIECE, fingerprint
+from corechecker.kernels.fingerprint import PIECE, accumulator_fingerprint, fingerprint
 from corechecker.kernels.geometry import Tile, part_of, tile_at
 from corechecker.kernels.injection import ACCUMULATOR, corrupt
 from corechecker.kernels.layout import DeviceBuffers, Matrix, Problem, Scratch
@@ -53,22 +53,22 @@ def replay_tile_for(s: Scratch, t: Tile, CFG: tl.constexpr) -> Matrix:
 @triton.jit
 def read_vote(
     record: tl.tensor, state: tl.tensor, slot: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Whether a slot had voted by ``state``; then its result, its view of memory, and its grade."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Whether a slot had voted by ``state``; its result, view of memory, accumulator and grade."""
     voted = (state >> slot) & 1 != 0
     cells = record + at.FIRST_SLOT + slot * at.SLOT
     result = tl.load(cells + at.SLOT_RESULT, mask=voted, other=0, volatile=True)
     stored = tl.load(cells + at.SLOT_STORED, mask=voted, other=0, volatile=True)
-    its_grade = tl.load(cells + at.SLOT_GRADE, mask=voted, other=0, volatile=True)
-    return voted, result, stored, its_grade
+    both = tl.load(cells + at.SLOT_GRADE, mask=voted, other=0, volatile=True)
+    return voted, result, stored, both >> at.GRADE_BITS, both & at.GRADE_MASK
 
 
 @triton.jit
-def watch(buffers: DeviceBuffers, sm: tl.tensor) -> None:
+def watch(buffers: DeviceBuffers, sm: tl.tensor, bar: tl.tensor) -> None:
     """Has every later tile of an SM replayed, without waiting for the host."""
     if sm != at.NOBODY:
         before = tl.atomic_or(buffers.sm_status + sm, at.WATCHED)
-        if before & at.WATCHED == 0:
+        if bar & (before & at.WATCHED == 0):
             barred = tl.atomic_add(buffers.totals + at.BARRED_SMS, 1)
             if barred < buffers.most_barred:
                 tl.atomic_or(buffers.sm_status + sm, at.BARRED)
@@ -76,15 +76,21 @@ def watch(buffers: DeviceBuffers, sm: tl.tensor) -> None:
 
 @triton.jit
 def watch_dissenters(
-    buffers: DeviceBuffers, record: tl.tensor, state: tl.tensor, truth: tl.tensor
+    buffers: DeviceBuffers,
+    record: tl.tensor,
+    state: tl.tensor,
+    truth: tl.tensor,
+    agreed: tl.tensor,
+    true_sums: tl.tensor,
 ) -> None:
+    """One whose accumulator alone is wrong goes on voting: no other loss may ever convict it."""
     if tl.load(record + at.OWNER_RESULT) != truth:
-        watch(buffers, tl.load(record + at.OWNER))
+        watch(buffers, tl.load(record + at.OWNER), True)
     for slot in range(at.VOTE_SLOTS):
-        voted, result, _stored, _grade = read_vote(record, state, slot)
-        if voted & (result != truth):
+        voted, result, _stored, sums, _grade = read_vote(record, state, slot)
+        if voted & ((result != truth) | (agreed & (sums != true_sums))):
             cell = record + at.FIRST_SLOT + slot * at.SLOT + at.SLOT_SM
-            watch(buffers, tl.load(cell, volatile=True))
+            watch(buffers, tl.load(cell, volatile=True), result != truth)
 
 
 @triton.jit
@@ -192,6 +198,7 @@ def cast_vote(
     record: tl.tensor,
     slot: tl.tensor,
     witness: tl.tensor,
+    sums: tl.tensor,
     my_grade: tl.tensor,
     call: tl.tensor,
     flags: tl.tensor,
@@ -201,6 +208,7 @@ def cast_vote(
 
     The first witness to agree with an earlier one closes it, or else the last to vote. So exactly
     one block does, and the votes it counts were all cast before the tile could be rewritten.
+    To agree, they must have the same ``sums`` too: an error shows there even if rounding hides it.
     """
     replay_tile = replay_tile_for(s, t, CFG)
     result = fingerprint(replay_tile, p, t, CFG)
@@ -209,7 +217,7 @@ def cast_vote(
     tl.atomic_xchg(cells + at.SLOT_SM, witness.to(tl.int64))
     tl.atomic_xchg(cells + at.SLOT_RESULT, result)
     tl.atomic_xchg(cells + at.SLOT_STORED, stored)
-    tl.atomic_xchg(cells + at.SLOT_GRADE, my_grade.to(tl.int64))
+    tl.atomic_xchg(cells + at.SLOT_GRADE, sums << at.GRADE_BITS | my_grade.to(tl.int64))
     if result != stored:
         measure_dissent(replay_tile, p, t, cells, CFG)
     owner_result = tl.load(record + at.OWNER_RESULT)
@@ -221,12 +229,16 @@ def cast_vote(
     before = tl.atomic_or(record + at.STATE, mine.to(tl.int64), sem="acq_rel")
     state = before | mine | flags
 
-    x_voted, x_result, x_stored, x_grade = read_vote(record, before, (slot + 1) % at.VOTE_SLOTS)
-    y_voted, y_result, y_stored, y_grade = read_vote(record, before, (slot + 2) % at.VOTE_SLOTS)
+    x_voted, x_result, x_stored, x_sums, x_grade = read_vote(
+        record, before, (slot + 1) % at.VOTE_SLOTS
+    )
+    y_voted, y_result, y_stored, y_sums, y_grade = read_vote(
+        record, before, (slot + 2) % at.VOTE_SLOTS
+    )
     last = x_voted & y_voted
-    if ~(last & (x_result == y_result) & (x_stored == y_stored)):
-        with_x = x_voted & (x_result == result) & (x_stored == stored)
-        with_y = y_voted & (y_result == result) & (y_stored == stored)
+    if ~(last & (x_result == y_result) & (x_stored == y_stored) & (x_sums == y_sums)):
+        with_x = x_voted & (x_result == result) & (x_stored == stored) & (x_sums == sums)
+        with_y = y_voted & (y_result == result) & (y_stored == stored) & (y_sums == sums)
         agreed = with_x | with_y
         closing = agreed | last
         still_needed = tl.where(closing, 0, needs_witness(state))
@@ -248,11 +260,12 @@ def cast_vote(
             if ~disputed & (pair_grade == GROSS) & (flags & at.REUSED != 0):
                 tl.atomic_add(buffers.totals + at.STALE, 1)
             elif disputed | (pair_grade == GROSS):
-                watch_dissenters(buffers, record, state, tl.where(agreed, result, owner_result))
+                truth = tl.where(agreed, result, owner_result)
+                watch_dissenters(buffers, record, state, truth, agreed, sums)
                 log_ballot(p, s, buffers, t, record, state, call, CFG)
-    elif result != x_result:
+    elif (result != x_result) | (sums != x_sums):
         # The other two have closed the ballot. If they logged it, the host merges the two.
-        watch(buffers, witness)
+        watch(buffers, witness, result != x_result)
         log_ballot(p, s, buffers, t, record, state | (1 << slot) * at.LATE, call, CFG)
 
 
@@ -297,6 +310,7 @@ def replay_kernel(
                 acc = corrupt(
                     acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, ACCUMULATOR
                 )
+                sums = accumulator_fingerprint(acc) >> at.GRADE_BITS
                 my_grade = worst(grade(acc, limits_of(p, s, t, CFG), buffers, t))
                 if my_grade == DOUBT:  # and not GROSS, as this SM's own NaN would be
                     note_non_finite(buffers, acc, call)
@@ -306,7 +320,7 @@ def replay_kernel(
                 )
                 now = current_sm(placement, 1)
                 witness = tl.where(now == sm, sm, at.NOBODY)
-                cast_vote(p, s, buffers, t, record, slot, witness, my_grade, call, flags, CFG)
+                cast_vote(p, s, buffers, t, record, slot, witness, sums, my_grade, call, flags, CFG)
                 sm = now
             closed = tl.atomic_add(s.counters + at.CLOSED, 0, sem="relaxed")
             position = tl.where(closed == filed, end, position + 1)

@@ -46,14 +46,15 @@ class Vote:
     # Where the two tiles differ, the error of each if the other is right. See Ballot.error.
     stored_error: float = 0.0
     own_error: float = 0.0
+    sums: int = 0  # fingerprint of its fp32 accumulator, which only witnesses can compare
     late: bool = False  # the other two had decided, and an operand may have changed since
 
 
 def agreeing_pair(votes: Sequence[Vote]) -> Vote | None:
-    """The joint vote of two witnesses that agree on both their result and the stored tile."""
+    """The joint vote of two witnesses that agree on their result, sums and the stored tile."""
     for one, other in itertools.combinations(votes, 2):
-        if (one.result, one.stored) == (other.result, other.stored):
-            return Vote(None, one.result, one.stored, min(one.grade, other.grade))
+        if (one.result, one.sums, one.stored) == (other.result, other.sums, other.stored):
+            return Vote(None, one.result, one.stored, min(one.grade, other.grade), sums=one.sums)
     return None
 
 

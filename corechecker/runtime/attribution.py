@@ -164,7 +164,7 @@ class Attributor:
         tally = self._history.tally(device)
         self.result.named[device.id] = sorted(tally.named)
         self.result.convicted[device.id] = sorted(tally.convicted)
-        device.restrict(watched=tally.losers, quarantined=tally.convicted)
+        tally.restrict(device)
 
     def _add_ruling(self, device: Device, ruling: Ruling, call: GemmCall) -> None:
         ballot = ruling.ballot

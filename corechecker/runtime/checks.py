@@ -147,8 +147,7 @@ class Checks:
             step.recorder.close()
             for device in self.devices.values():
                 device.drain()
-                tally = self.faults.tally(device)
-                device.restrict(watched=tally.losers, quarantined=tally.convicted)
+                self.faults.tally(device).restrict(device)
 
     def add_mismatches(self, attributor: Attributor, mismatches: Sequence[Mismatch]) -> None:
         """Adds what the replica check found, and scans for its SM if the step found nothing."""

@@ -32,7 +32,7 @@ def convict(device, gemm, faults, audit=None):
             run(device, gemm, *faults, call=call, audit=audit)
             assert same_bits(gemm.out, healthy)
         rulings += tally.judge(device.drain().ballots)
-        device.restrict(watched=tally.losers, quarantined=tally.convicted)
+        tally.restrict(device)
         if len(tally.convicted) >= len(faults):
             break
     assert {ruling.outcome for ruling in rulings} <= {"repaired", "outvoted", "unexplained"}
@@ -86,6 +86,19 @@ def test_an_audit_finds_what_is_below_the_limit(device):
     assert not same_bits(gemm.out, healthy)
     assert device.drain().ballots == ()
     assert convict(device, gemm, [fault], audit=True) == {fault.sm}
+
+
+@pytest.mark.parametrize("bit", [0, 5])
+def test_a_witness_is_convicted_of_an_error_that_rounding_hides(device, bit):
+    gemm, sm = spread_gemm(device, waves=2), device.sms[3]
+    healthy, tally = healthy_result(device, gemm), Tally(len(device.sms))
+    for _ in range(6):  # one GEMM a step, so that it has to go on voting after its first loss
+        run(device, gemm, Fault(sm=sm, bit=bit), audit=True)
+        assert same_bits(gemm.out, healthy)
+        rulings = tally.judge(device.drain().ballots)
+        assert {(r.outcome, r.loser, r.faint) for r in rulings} <= {("outvoted", sm, True)}
+        tally.restrict(device)
+    assert tally.convicted == {sm}
 
 
 def test_audits_come_now_and_then_with_a_wave_of_tiles(torch_device):

@@ -139,7 +139,9 @@ def test_all_raise_when_one_could_not_check():
     rank = dist.get_rank()
     with corechecker.protect(nn.Identity(), on_fault="continue") as checker:
         with pytest.MonkeyPatch.context() as patches:
-            patches.setattr(simulated.SimulatedDevice, "_witnesses", lambda self, owner: [])
+            patches.setattr(
+                simulated.SimulatedDevice, "_witnesses", lambda _, each: [[]] * len(each)
+            )
             with pytest.raises(CheckError, match=r"on rank 1, .* too few SMs"), checker.step():
                 torch.full((4, 4), torch.nan if rank else 1.0) @ torch.ones(4, 4)
         with pytest.MonkeyPatch.context() as patches:

@@ -127,17 +127,25 @@ class SimulatedDevice(Device):
         self._opened.update((sm, precision) for sm in due)
         return [owners.index(sm) for sm in due]
 
-    def _witnesses(self, owner: int) -> Iterator[int]:
-        eligible, last = self._without(SmStatus.BARRED, self.sms), owner
-        for _ in range(VOTE_SLOTS):
-            eligible = [sm for sm in eligible if sm // 2 != last // 2]
-            if eligible:
-                yield (last := self._witness_draws.choice(eligible))
+    def _witnesses(self, owners: Sequence[int]) -> Iterator[list[int]]:
+        """For each suspect. As in the kernel, the blocks start evenly spread over the suspects, so
+        that all SMs get about the same number of turns.
+        """
+        eligible = self._without(SmStatus.BARRED, self.sms)
+        self._witness_draws.shuffle(eligible)
+        for i, owner in enumerate(owners):
+            by_tpc = {owner // 2: owner}
+            for step in range(len(eligible)):
+                sm = eligible[(i * len(eligible) // len(owners) + step) % len(eligible)]
+                by_tpc.setdefault(sm // 2, sm)
+                if len(by_tpc) > VOTE_SLOTS:
+                    break
+            yield list(by_tpc.values())[1:]
 
-    def _watch(self, sm: int | None) -> None:
+    def _watch(self, sm: int | None, *, bar: bool) -> None:
         if sm is not None and sm not in self._sm_status:
-            self._barred += 1
-            room = self._barred <= most_barred(len(self.sms))
+            self._barred += bar
+            room = bar and self._barred <= most_barred(len(self.sms))
             self._sm_status[sm] = SmStatus.WATCHED | (SmStatus.BARRED if room else SmStatus.SOUND)
 
     def _log(self, ballot: Ballot) -> None:
@@ -297,9 +305,10 @@ class _Stages:
         if Grade.DOUBT in grades and not acc.isfinite().all():
             self._device._non_finite.add(call)
         faulty = {armed.fault.sm for armed in faults}
-        for suspect in part.suspects:
-            owner, region = self._owners[suspect.index], part.region(suspect.index)
-            witnesses = list(self._device._witnesses(owner))
+        owners = [self._owners[suspect.index] for suspect in part.suspects]
+        dealt = zip(part.suspects, owners, self._device._witnesses(owners), strict=True)
+        for suspect, owner, witnesses in dealt:
+            region = part.region(suspect.index)
             if (
                 len(set(witnesses[:2]) - faulty) == 2
                 and grades[suspect.index - part.first] == Grade.PASS
@@ -353,7 +362,7 @@ class _Stages:
             grade = Grade(int(checksum.grades(mine[None]).max()))
             result, found = fingerprint(tile), part.gemm.out[region]
             errors = (error_of(found, tile), error_of(tile, found)) if result != stored else ()
-            votes.append(Vote(sm, result, stored, grade, *errors))
+            votes.append(Vote(sm, result, stored, grade, *errors, sums=fingerprint(mine)))
             if agreeing_pair(votes):
                 break
         pair = agreeing_pair(votes)
@@ -371,9 +380,11 @@ class _Stages:
         if rewritten:
             part.gemm.out[region] = tile
         truth = pair.result if pair else suspect.result
-        for party, result in [(owner, suspect.result), *((v.sm, v.result) for v in votes)]:
-            if result != truth:
-                device._watch(party)
+        if suspect.result != truth:
+            device._watch(owner, bar=True)
+        for vote in votes:
+            if vote.result != truth or (pair and vote.sums != pair.sums):
+                device._watch(vote.sm, bar=vote.result != truth)
         encoder, summer = part.index(group, 0, tile_n), part.index(*place[:2], 0) + 1
         device._log(
             Ballot(
