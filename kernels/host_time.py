@@ -11,6 +11,7 @@ thread's CPU time, and each checked step is compared with an unprotected one jus
 import argparse
 import contextlib
 import ctypes
+import gc
 import json
 import logging
 import os
@@ -156,6 +157,7 @@ def whole_steps(model: Any, steps: int) -> dict[str, float]:
         for _ in range(WARM_STEPS):
             pair(seconds)
         gemms = checker.report().gemms_checked / WARM_STEPS
+        gc.collect()  # the set-up's garbage. Collections that the steps bring about are counted.
         usual = [pair(seconds) for _ in range(steps)]
         _, calls = pair(python_calls)
         profiling = []
