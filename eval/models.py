@@ -52,6 +52,9 @@ def usual_attention(model: Any) -> str:
 def checkpointing(model: Any) -> Iterator[None]:
     """Gradient checkpointing, under whichever name this version of transformers gives it."""
     name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if getattr(model, f"is_{name}_checkpointing"):
+        yield
+        return
     getattr(model, f"{name}_checkpointing_enable")()
     try:
         yield

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from eval import provenance, tables, timing
 from eval.arguments import at_least, exit_status
 from eval.errors import UsageError
 from eval.files import claimed, replace_file
-from eval.models import MODELS, random_model, usual_attention
+from eval.models import MODELS, checkpointing, random_model, usual_attention
 from eval.split import split
 from eval.timing import ADDITIONS, MODES, UNPROTECTED, Meter, Workload, compare
 
@@ -33,6 +33,22 @@ REHEARSAL_SIZES = 1, 16
 SPLIT_MODES = {"unprotected": UNPROTECTED, "every=1": MODES["every=1"]}
 FEWEST_SECONDS = 10
 """With less left, a model could be built and warmed up but not measured."""
+
+
+class Setup(NamedTuple):
+    """How the model trains, in the unprotected blocks too."""
+
+    accumulation: int = 1
+    checkpointed: bool = False
+    compiled: bool = False
+
+
+PLAIN = "plain"
+SETUPS = {
+    PLAIN: Setup(),
+    "original": Setup(accumulation=2, checkpointed=True),  # the original CoreChecker's
+    "compiled": Setup(compiled=True),
+}
 
 
 def measure_model(model: Any, deadline: float) -> dict[str, Any]:
@@ -54,10 +70,13 @@ def _record(workload: Workload, compared: dict[str, Any], splits: dict[str, Any]
     }
 
 
-def warm_workload(model: Any, batch: int, tokens: int, checked: timing.Mode) -> Workload:
+def warm_workload(
+    model: Any, batch: int, tokens: int, checked: timing.Mode, accumulation: int = 1
+) -> Workload:
     """After a ``checked`` step, and in as few micro-batches as the memory allows."""
     model.set_attn_implementation(usual_attention(model))
-    workload = Workload(model, batch, tokens)
+    workload = Workload(model, accumulation * batch, tokens)
+    workload.micro_batches = accumulation
     while True:
         try:
             workload.step(contextlib.nullcontext())
@@ -66,7 +85,7 @@ def warm_workload(model: Any, batch: int, tokens: int, checked: timing.Mode) -> 
                 workload.step(guard.step())
             return workload
         except torch.OutOfMemoryError:
-            if workload.micro_batches >= batch:
+            if workload.micro_batches >= len(workload.ids):
                 raise
         workload.micro_batches *= 2
         release_memory()
@@ -106,6 +125,7 @@ def main(arguments: Sequence[str]) -> int:
     add("--out", required=True, type=Path, metavar="DIR")
     add("--models", nargs="+", choices=MODELS, default=DEFAULT_MODELS)
     add("--modes", nargs="+", choices=MODES, default=list(MODES))
+    add("--setup", choices=SETUPS, default=PLAIN, help="how the models train")
     add("--rounds", type=at_least(1), default=timing.ROUNDS, help="the most blocks of each mode")
     add("--seconds", type=at_least(1), default=120, help="for all models together")
     add("--rehearse", action="store_true", help="tiny and simulated: it measures nothing")
@@ -132,7 +152,7 @@ class _Run:
         self._skipped = dict.fromkeys(options.models, timing.NOT_REACHED)
         gpu = provenance.hardware(self._device)
         self._record = {"format": FORMAT, "version": VERSION, "gpu": gpu, **invocation}
-        self._record |= {"models": self._models, "skipped": self._skipped}
+        self._record |= {"setup": options.setup, "models": self._models, "skipped": self._skipped}
 
     def measure_all(self) -> int:
         names = list(self._skipped)
@@ -170,8 +190,10 @@ class _Run:
         release_memory()
         options, device = self._options, self._device
         sizes = REHEARSAL_SIZES if options.rehearse else (BATCH, TOKENS)
-        model = random_model(name, device, tiny=options.rehearse)
-        workload = warm_workload(model, *sizes, timing.tolerant(MODES["every=1"]))
+        model, setup = random_model(name, device, tiny=options.rehearse), SETUPS[options.setup]
+        if setup.compiled:
+            torch.compiler.reset()  # or the last model's graphs would count against torch's limit
+            model.compile()
         meter = timing.HostMeter(device) if options.rehearse else Meter(device)
         modes = {mode: timing.tolerant(MODES[mode]) for mode in options.modes}
 
@@ -180,15 +202,24 @@ class _Run:
             self._skipped.pop(name, None)
             self._save()
 
-        now = meter.now()
-        until = now + share * (self._deadline - now)
-        keep(compare(workload, modes, meter, until, options.rounds, keep))
+        with checkpointing(model) if setup.checkpointed else contextlib.nullcontext():
+            checked = timing.tolerant(MODES["every=1"])
+            workload = warm_workload(model, *sizes, checked, setup.accumulation)
+            now = meter.now()
+            until = now + share * (self._deadline - now)
+            keep(compare(workload, modes, meter, until, options.rounds, keep))
 
     def _save(self) -> None:
         out, labels = self._options.out, {key: self._record[key] for key in ("gpu", "commit")}
         replace_file(out / "overhead.json", json.dumps(self._record, indent=1) + "\n")
+        suffix = "" if self._options.setup == PLAIN else f" ({self._options.setup})"
         rows = [
-            {**labels, "model": name, "mode": mode, "overhead": f"{each['overhead']['median']:.4f}"}
+            labels
+            | {
+                "model": name,
+                "mode": mode + suffix,
+                "overhead": f"{each['overhead']['median']:.4f}",
+            }
             for name, measured in self._models.items()
             for mode, each in measured["modes"].items()
         ]

@@ -197,6 +197,7 @@ def modes_of(protect: Protect) -> dict[str, Mode]:
         "quarantined": Mode(functools.partial(_quarantined, protect)),
         "budget=0.01": Mode(functools.partial(protected, budget=0.01), settling=20, steps=50),
         "sdcguard": Mode(_sdcguard),
+        "every=4": Mode(functools.partial(protected, every=4), steps=9),
         "every=10": Mode(functools.partial(protected, every=10), steps=21),
         "twins=0": Mode(functools.partial(protected, twins=0)),
         "twins=1.0": Mode(functools.partial(protected, twins=1.0), steps=8),
@@ -204,10 +205,12 @@ def modes_of(protect: Protect) -> dict[str, Mode]:
     }
 
 
-MODES = modes_of(corechecker.protect) | {
+MODES = modes_of(corechecker.protect)
+MODES |= {
     f"recompute={on}": Mode(functools.partial(_checkpointed, recompute=on), steps=7)
     for on in (True, False)
 }
+MODES["every=100"] = Mode(functools.partial(_protected, corechecker.protect, every=100), steps=201)
 
 ADDITIONS = {
     "the quarantine": ("quarantined", "every=1"),

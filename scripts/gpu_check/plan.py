@@ -67,13 +67,17 @@ def phases(*, rehearse: bool) -> list[Phase]:
     others = either([*OTHER_TESTS, "-n6"], ["tests/intercept/test_cuda_libraries.py", "-n0"])
     headline = [f"--modes={HEADLINE}", *either(["--rounds=3"], ["--rounds=1"])]
     # On the simulated device, a budget would put a thousand steps between two checks.
-    left_out = [HEADLINE, *either([], ["budget=0.01"])]
+    left_out = [HEADLINE, *either([], ["budget=0.01", "every=100"])]
     other_modes = ["--modes", *(mode for mode in timing.MODES if mode not in left_out)]
     other_modes += either([], ["--rounds=1", "--models=llama3.2-1b"])
+    one_model = ["--models=llama3.2-1b"]
+    original = [*headline, "--setup=original", *either([], one_model)]
+    compiled = [*headline, "--setup=compiled", *one_model]
     fingerprint = ["kernels/fingerprint_bench.py", out, *tiny]
     bench = ["kernels/bench.py", out, seconds, *tiny]
     campaign = ["-m", "eval", "--model=llama3.2-1b", "--plan=short", out, seconds]
     few = ["--tokens=16", "--element-trials=1", "--replay-trials=0", "--step-trials=0"]
+    few += ["--onset-trials=0", "--interval-trials=0"]
     campaign += either(["--scale=full", "--random-weights"], ["--scale=tiny", *few])
     detections = [RESULTS, "detection.csv"]
     return [
@@ -96,6 +100,8 @@ def phases(*, rehearse: bool) -> list[Phase]:
         ),
         Phase(40, [Check("bench", bench, ("bench.csv", _bench), ["bench.csv"], PARTIAL)]),
         Phase(80, [step_overhead("overhead", *other_modes)]),
+        Phase(60, [step_overhead("overhead-original", *original)]),
+        Phase(90, [step_overhead("overhead-compiled", *compiled)]),
         Phase(50, [Check("campaign", campaign, (RESULTS, _campaign), detections, unfinished=2)]),
     ]
 
