@@ -13,8 +13,12 @@ from eval.op_faults import OP_EXPERIMENTS
 from eval.op_trials import OpTrials
 from eval.plan import Key, Plan
 from eval.replay import Replayer
+from eval.replay_trials import ReplayTrials
 from eval.subject import Subject
 from eval.trial import Trial
+
+CAPTURED_STEPS = 3
+"""A GPU's steps are large, so it keeps the GEMMs of only one."""
 
 
 @contextlib.contextmanager
@@ -33,13 +37,17 @@ def deterministic() -> Iterator[None]:
 class Campaign:
     def __init__(self, subject: Subject, plan: Plan) -> None:
         self._seed, self._op_trials = subject.seed, OpTrials(subject)
-        device, captured = open_device(subject.device), capture(subject)
-        rows = sum(tile_rows(device, each.gemm()) for each in captured)
-        replayer = Replayer(captured, subject.device, plan.replay_gemms)
-        trainer = Trainer(subject, plan, device.sms, rows)
+        device = open_device(subject.device)
+        steps = [capture(subject, i) for i in range(CAPTURED_STEPS if device.simulated else 1)]
+        rows = sum(tile_rows(device, each.gemm()) for each in steps[0])
+        replays = ReplayTrials(Replayer(lambda: open_device(subject.device)), steps, plan)
+        trainer = Trainer(subject, plan, device.sms, len(steps[0]), rows)
         self._experiments = {
-            "replay": replayer.replay,
-            "element": replayer.element,
+            "replay": replays.replay,
+            "onset": replays.onset,
+            "element": replays.element,
+            "interval": replays.interval,
+            "onset-steps": trainer.onset,
             "steps": trainer.steps,
             "training": trainer.training,
         }

@@ -11,25 +11,28 @@ from corechecker.devices import Device
 from corechecker.faults import inject
 from corechecker.intercept.layers import current_phase
 from corechecker.records import limit
-from corechecker.records.gemm import PRECISIONS, Gemm
+from corechecker.records.gemm import PRECISIONS, Gemm, Versions
 from corechecker.records.tiling import cdiv, choose_tiling
 from eval.subject import Subject
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Captured:
     """The operands of a dense product, without its bias."""
 
     a: torch.Tensor
     b: torch.Tensor
     phase: str
+    versions: Versions | None = None
+    """With these, and two dimensions to each operand, the kernels may share encodings."""
 
     def gemm(self, in_fp32: bool = False) -> Gemm:
         a, b = (self.a.float(), self.b.float()) if in_fp32 else (self.a, self.b)
-        out = a.new_empty(*a.shape[:2], b.shape[2])
-        return Gemm(a=a, b=b, out=out, precision=PRECISIONS[a.dtype])
+        out = a.new_empty(*a.shape[:-1], b.shape[-1])
+        versions = None if in_fp32 else self.versions
+        return Gemm(a=a, b=b, out=out, precision=PRECISIONS[a.dtype], versions=versions)
 
 
 class _Recorder(TorchDispatchMode):
@@ -46,11 +49,11 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def capture(subject: Subject) -> list[Captured]:
+def capture(subject: Subject, step: int = 0) -> list[Captured]:
     """The operands are not copied, so whoever trains the model must put its weights back."""
     recorder = _Recorder()
     with inject(), recorder:
-        subject.backward(0)
+        subject.backward(step)
     subject.model.zero_grad()
     return recorder.seen
 
@@ -98,6 +101,8 @@ def damage(gemm: Gemm, healthy: torch.Tensor, width: int) -> Damage:
     """What became of ``gemm.out``, judged by the healthy product and never by the detector."""
     if same_bits(gemm.out, healthy):
         return Damage()
+    gemm = gemm.grouped()
+    healthy = healthy.view_as(gemm.out)
     g, row, column = (as_bits(gemm.out) != as_bits(healthy)).nonzero(as_tuple=True)
     right, wrong = healthy[g, row, column].double(), gemm.out[g, row, column].double()
     error = (wrong - right).abs().nan_to_num(torch.inf, torch.inf)

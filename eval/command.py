@@ -32,10 +32,14 @@ from eval.trial import Trial
 SAVE_EVERY_S = 10
 INTERRUPTED = 130
 
-_SIZES = {
-    "batch": (1, "sequences in a step"),
-    "tokens": (2, "tokens in a sequence"),
+Sizes = dict[str, tuple[int, str]]
+"""Fields of Plan that an option sets, each with its lowest value and its meaning."""
+
+STEP_SIZES = {"batch": (1, "sequences in a step"), "tokens": (2, "tokens in a sequence")}
+SIZES = STEP_SIZES | {
     "replay_trials": (0, "trials on captured GEMMs, for each fault model"),
+    "onset_trials": (0, "the same, with the fault beginning anywhere in a step"),
+    "interval_trials": (0, "trials of the time to detection, for each interval and strike rate"),
     "element_trials": (0, "trials with one wrong element, for each error size"),
     "step_trials": (0, "trials on whole steps, for each fault model"),
     "training_trials": (0, "fine-tuning runs, for each fault model"),
@@ -45,7 +49,11 @@ _OP_SIZES = {
     "op_trials": (0, "one-off and exactly repeating trials, for each fault outside our GEMMs"),
     "recurring_trials": (0, "trials of up to 100 steps, for each fault outside our GEMMs"),
 }
-"""Those trials need a Hugging Face model. A command without these options runs none."""
+"""Those trials need a Hugging Face model."""
+
+PAIRED_SIZES = STEP_SIZES | {
+    "paired_trials": (0, "trials in the emulator and in the simulator, for each fault model"),
+}
 
 
 class Rig(Protocol):
@@ -64,7 +72,7 @@ class Rig(Protocol):
         """Times the model, after ``loaded`` has ended."""
 
 
-class _OneDevice:
+class OneDevice:
     def __init__(self, options: argparse.Namespace) -> None:
         self._name, self._seed, self.device = options.model, options.seed, provenance.best_device()
         self.weights = subject.weights_of(
@@ -78,10 +86,9 @@ class _OneDevice:
     def settings(self) -> dict[str, Any]:
         return {"text_sha256": subject.text_digest(self._documents)}
 
-    @contextlib.contextmanager
-    def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
+    def load(self, plan: Plan) -> subject.Subject:
         self._model, tokens = subject.load(self._name, self.weights, self._documents, self.device)
-        loaded = subject.Subject(
+        return subject.Subject(
             model=self._model,
             device=self.device,
             tokens=tokens,
@@ -89,6 +96,10 @@ class _OneDevice:
             length=plan.tokens,
             seed=self._seed,
         )
+
+    @contextlib.contextmanager
+    def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
+        loaded = self.load(plan)
         with deterministic():
             yield Campaign(loaded, plan).run
 
@@ -97,7 +108,10 @@ class _OneDevice:
         return overhead.measure_model(self._model, deadline)
 
 
-def parser_for(module: str, about: str | None, models: Collection[str]) -> argparse.ArgumentParser:
+def parser_for(
+    module: str, about: str | None, models: Collection[str], sizes: Sizes = SIZES
+) -> argparse.ArgumentParser:
+    """A command runs only those kinds of trial that are among its ``sizes``."""
     parser = argparse.ArgumentParser(prog=f"python -m {module}", description=about)
     add = parser.add_argument
     add("--model", required=True, choices=models)
@@ -111,29 +125,26 @@ def parser_for(module: str, about: str | None, models: Collection[str]) -> argpa
     add("--plan", choices=PLANS, help="the campaign's size, by default as --scale")
     add("--seconds", type=at_least(1), help="start no trial after this long")
     add("--overhead-seconds", type=at_least(0), help="on a GPU; by default 120 in the full plan")
-    return _with_sizes(parser, _SIZES)
-
-
-def _with_sizes(
-    parser: argparse.ArgumentParser, sizes: dict[str, tuple[int, str]]
-) -> argparse.ArgumentParser:
     for name, (lowest, meaning) in sizes.items():
         option = f"--{name.replace('_', '-')}"
-        parser.add_argument(option, type=at_least(lowest), metavar="N", help=meaning)
+        add(option, type=at_least(lowest), metavar="N", help=meaning)
     return parser
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = _with_sizes(parser_for("eval", __doc__, MODELS), _OP_SIZES).parse_args(arguments)
+    options = parser_for("eval", __doc__, MODELS, SIZES | _OP_SIZES).parse_args(arguments)
     invocation = provenance.invocation("eval", arguments)
-    return exit_status(lambda: evaluate(_OneDevice(options), options, invocation))
+    return exit_status(lambda: evaluate(OneDevice(options), options, invocation))
 
 
 def evaluate(rig: Rig, options: argparse.Namespace, invocation: dict[str, Any]) -> int:
     deadline = time.monotonic() + (options.seconds or math.inf)
     device, weights, tiny = rig.device, rig.weights, options.scale == "tiny"
     plan_name = options.plan or ("short" if tiny and weights != "tiny" else options.scale)
-    given = {name: getattr(options, name, 0) for name in _SIZES | _OP_SIZES}
+    given = {
+        name: getattr(options, name, 0 if name.endswith("_trials") else None)
+        for name in SIZES | _OP_SIZES | PAIRED_SIZES
+    }
     sizes: dict[str, Any] = {name: size for name, size in given.items() if size is not None}
     plan = dataclasses.replace(plan_for(plan_name, on_gpu=device.type == "cuda"), **sizes)
     settings = {

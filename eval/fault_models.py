@@ -1,7 +1,7 @@
 """The faults that campaigns plant, and the controls that must name no SM."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,6 +20,19 @@ class FaultModel:
     steps: range | None = None
     """The steps in which it is active, by default all."""
 
+    rare: bool = False
+    """It would seldom strike a few captured GEMMs, so such a trial begins with its first strike."""
+
+    whole_steps: bool = False
+    """A few captured GEMMs cannot show it."""
+
+    vary: Callable[[random.Random], dict[str, Any]] = lambda chance: {}
+    """Draws further fields."""
+
+    @property
+    def persistent(self) -> bool:
+        return self.sms != "none" and self.steps is None
+
     def draw(self, sms: Sequence[int], chance: random.Random) -> tuple[Fault, ...]:
         first, second = chance.sample(sms, 2)
         planted = {
@@ -31,9 +44,23 @@ class FaultModel:
         fields: dict[str, Any] = {
             name: chance.choice(value) if isinstance(value, range) else value
             for name, value in self.fields.items()
-        }
+        } | self.vary(chance)
         return tuple(Fault(sm=sm, seed=chance.getrandbits(31), **fields) for sm in planted)
 
+
+def _realistic(chance: random.Random) -> dict[str, Any]:
+    """docs/evaluation.md says which shares are from the gate-level study, and which are ours."""
+    site, width = chance.choice([("accumulator", 32), ("output", 16)])
+    (kind,) = chance.choices(("zero", "bit_flip", "nan", "inf"), (50.68, 48.31, 0.505, 0.505))
+    (bits,) = chance.choices((1, 2, 3, 4), (3, 2, 2, 1))
+    places = width - bits + 1
+    (bit,) = chance.choices(range(places), range(places, 0, -1))
+    period = chance.choice((2, 4, 8, 16))
+    flipped = {"bit": bit, "bits": bits} if kind == "bit_flip" else {}
+    return {"kind": kind, "site": site, "period": period, "columns": 32 // period, **flipped}
+
+
+MIX = "mix"
 
 _ORIGINAL = {
     "kind": "stuck_at_1",
@@ -44,6 +71,8 @@ _ORIGINAL = {
     "run": 2,
 }
 _HIGH_BIT = {"bit": range(22, 32)}
+_BELOW_LIMIT = {"kind": "relative", "size": 1e-5, "rows": 256, "columns": 256}
+_ONCE = {"rate": 0.05, "strikes": 1}
 
 RELATIVE = {
     f"relative-{size}": FaultModel(
@@ -53,6 +82,13 @@ RELATIVE = {
 }
 
 FAULTS = {
+    MIX: FaultModel(
+        "The realistic mix: zeros, flips or rarely NaN, at periodic places in each tile",
+        vary=_realistic,
+    ),
+    "mix-once": FaultModel(
+        "The same in one tile of the run", _ONCE, steps=range(1), rare=True, vary=_realistic
+    ),
     "original": FaultModel(
         "The original CoreChecker's: bit 12, 13 or 14 stuck at 1 in 128 stored elements", _ORIGINAL
     ),
@@ -71,18 +107,32 @@ FAULTS = {
     "inf": FaultModel("One element becomes infinite", {"kind": "inf"}),
     "nan": FaultModel("One element becomes NaN", {"kind": "nan"}),
     "below-limit": FaultModel(
-        "Every element times 1 + 1e-5, which is below the limit",
-        {"kind": "relative", "size": 1e-5, "rows": 256, "columns": 256},
+        "Every element times 1 + 1e-5, which is below the limit", _BELOW_LIMIT
+    ),
+    "below-limit-backward": FaultModel(
+        "The same, only in the backward pass",
+        _BELOW_LIMIT | {"phase": "backward"},
+        whole_steps=True,
     ),
     "store": FaultModel("The last bit of one stored element flips", {"site": "output", "bit": 0}),
-    "one-in-10": FaultModel("A high bit flips in one tile in 10", _HIGH_BIT | {"rate": 0.1}),
-    "one-in-1000": FaultModel("A high bit flips in one tile in 1,000", _HIGH_BIT | {"rate": 1e-3}),
-    "once": FaultModel(
-        "A high bit flips in one tile of the run",
-        _HIGH_BIT | {"rate": 0.05, "strikes": 1},
-        steps=range(1),
+    "one-in-10": FaultModel(
+        "A high bit flips in one tile in 10", _HIGH_BIT | {"rate": 0.1}, rare=True
     ),
-    "burst": FaultModel("The original's pattern in steps 1 to 5", _ORIGINAL, steps=range(1, 6)),
+    "one-in-1000": FaultModel(
+        "A high bit flips in one tile in 1,000", _HIGH_BIT | {"rate": 1e-3}, rare=True
+    ),
+    "once": FaultModel(
+        "A high bit flips in one tile of the run", _HIGH_BIT | _ONCE, steps=range(1), rare=True
+    ),
+    "once-faint": FaultModel(
+        "One element of the run is off by 0.2% of its tile's RMS",
+        {"kind": "offset", "size": 2e-3} | _ONCE,
+        steps=range(1),
+        rare=True,
+    ),
+    "burst": FaultModel(
+        "The original's pattern in steps 1 to 5", _ORIGINAL, steps=range(1, 6), whole_steps=True
+    ),
     "value-range": FaultModel(
         "A high bit flips only in values from 1 to 2", _HIGH_BIT | {"magnitudes": (1.0, 2.0)}
     ),
@@ -109,3 +159,12 @@ CONTROLS = {
 }
 
 CATALOGUE = FAULTS | CONTROLS
+
+
+def describe(faults: Sequence[Fault]) -> str | None:
+    """What was drawn: the fields that differ from their defaults, but for place and seed."""
+    if not faults:
+        return None
+    usual = vars(Fault(sm=0))
+    chosen = ((k, v) for k, v in vars(faults[0]).items() if k not in ("sm", "seed", "rank"))
+    return " ".join(f"{name}={value}" for name, value in chosen if value != usual[name])

@@ -10,9 +10,11 @@ from corechecker.files import write_atomically
 from eval.errors import UsageError
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, content: str | bytes) -> None:
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
-        write_atomically(path, text.encode(errors="backslashreplace"))
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, data)
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}.") from error
 

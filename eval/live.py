@@ -1,6 +1,7 @@
 """Trials on the model itself, through ``protect`` and ``inject`` as a user would call them."""
 
 import contextlib
+import dataclasses
 import math
 import random
 import warnings
@@ -11,11 +12,14 @@ import torch
 
 import corechecker
 from corechecker.faults import Fault, inject
-from eval.fault_models import CATALOGUE
+from eval.fault_models import CATALOGUE, describe
 from eval.plan import Plan
 from eval.rivals import loss_watch
 from eval.subject import Subject
 from eval.trial import OURS, RUNS, Losses, Trial
+
+ONSET_STEPS = 3
+"""A fault that begins anywhere does so in one of the first this many."""
 
 
 class _Run(NamedTuple):
@@ -26,29 +30,48 @@ class _Run(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, subject: Subject, plan: Plan, sms: Sequence[int], tile_rows: int) -> None:
-        """``tile_rows`` is how many one step has."""
-        self._subject, self._plan, self._sms, self._tile_rows = subject, plan, sms, tile_rows
+    def __init__(
+        self, subject: Subject, plan: Plan, sms: Sequence[int], gemms: int, tile_rows: int
+    ) -> None:
+        """``gemms`` and ``tile_rows`` are how many one step has."""
+        self._subject, self._plan, self._sms = subject, plan, sms
+        self._gemms, self._tile_rows = gemms, tile_rows
         self._healthy_gradients: dict[int, list[int]] = {}
         self._healthy_run: _Run | None = None
 
     def steps(self, trial: Trial, chance: random.Random) -> None:
         """Checked steps without updates, until the SM is convicted or the fault is over."""
         faults, active = self._plant(trial, chance, self._plan.most_steps)
-        steps = min(active.stop, self._plan.most_steps) if faults else self._plan.healthy_steps
-        gradients = []
+        if faults:
+            self._run_steps(trial, faults, active, min(active.stop, self._plan.most_steps))
+            return
+        steps = self._plan.healthy_steps
+        batches = range(trial.number * steps, (trial.number + 1) * steps)
+        with self._subject.protect() as checker:
+            for index in batches:
+                self._checked_step(trial, checker, index, batches)
+        self._subject.model.zero_grad()
+
+    def onset(self, trial: Trial, chance: random.Random) -> None:
+        """Likewise from a GEMM and a step drawn at random, to the end of the next step at most."""
+        faults, _ = self._plant(trial, chance, 0)
+        trial.onset, first = chance.random(), chance.randrange(ONSET_STEPS)
+        late = [dataclasses.replace(f, onset=int(trial.onset * self._gemms)) for f in faults]
+        self._run_steps(trial, late, range(first, first + 2), first + 2)
+
+    def _run_steps(self, trial: Trial, faults: Sequence[Fault], active: range, steps: int) -> None:
+        gradients = {}
         with (
             self._subject.protect() as checker,
             contextlib.closing(_faulty_steps(faults, active, steps)) as indices,
         ):
             for index in indices:
                 self._checked_step(trial, checker, index, active)
-                gradients += [self._subject.gradients()] if faults else []
+                gradients[index] = self._subject.gradients()
                 if trial.steps_to_conviction is not None:
                     break
-        if faults:
-            trial.exact = all(seen == self._reference(i) for i, seen in enumerate(gradients))
-            trial.changed = trial.repaired > 0 or not trial.exact
+        trial.exact = all(seen == self._reference(index) for index, seen in gradients.items())
+        trial.changed = trial.repaired > 0 or not trial.exact
         self._subject.model.zero_grad()
 
     def training(self, trial: Trial, chance: random.Random) -> None:
@@ -68,6 +91,7 @@ class Trainer:
     ) -> tuple[tuple[Fault, ...], range]:
         model = CATALOGUE[trial.fault]
         faults = self._subject.place(model.draw(self._sms, chance), chance)
+        trial.drawn = describe(faults)
         trial.planted = sorted(
             self._subject.sm_id(f.rank, f.sm) for f in faults if f.sm is not None
         )
@@ -78,20 +102,15 @@ class Trainer:
     ) -> tuple[float, bool]:
         """Scores one step. Returns its loss, and whether its gradients may be used."""
         loss, usable, problem = attempt(self._subject, checker, index)
-        report, elapsed = checker.report(), index - active.start + 1
-        trial.steps += 1
+        report = checker.report()
         trial.tile_rows += self._tile_rows
         trial.problem = problem or trial.problem
         trial.detected[OURS] = bool(report.findings)
         trial.repaired = sum(totals.get("repaired", 0) for totals in report.totals.values())
         record_sms(self._subject, trial, report)
-        if report.findings and trial.steps_to_detection is None:
-            trial.steps_to_detection, trial.first_check = elapsed, report.findings[0].check
-        if trial.rightly_named and trial.steps_to_naming is None:
-            trial.steps_to_naming = elapsed
-        done = trial.planted and set(trial.planted) <= set(trial.convicted)
-        if done and trial.steps_to_conviction is None:
-            trial.steps_to_conviction = elapsed
+        if report.findings and trial.first_check is None:
+            trial.first_check = report.findings[0].check
+        trial.end_step(index - active.start + 1)
         return loss, usable
 
     def _reference(self, index: int) -> list[int]:

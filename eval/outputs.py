@@ -4,17 +4,20 @@ from dataclasses import asdict
 from pathlib import Path
 
 from eval import overhead, summary, tables
-from eval.files import replace_file
+from eval.headline import headline
 from eval.results import Results
 from eval.targets import Target, assess
 from eval.trial import OURS
 
 RESULTS = "results.json"
-REPORT = "report.html"
 
 
 def save(results: Results, out: Path) -> None:
     figures = {
+        "headline": {
+            title: {method: asdict(rate) for method, rate in rates.items()}
+            for title, rates in headline(results.trials).items()
+        },
         "targets": list(map(asdict, _targets(results))),
         "groups": list(map(asdict, summary.groups(results.trials))),
         "held_out": list(map(asdict, summary.held_out(results.trials))),
@@ -24,13 +27,16 @@ def save(results: Results, out: Path) -> None:
 
 def publish(results: Results, out: Path) -> int:
     """Writes all files, prints the targets, and returns the command's exit status."""
-    from eval.report import render  # matplotlib is slow to import
+    from eval import report  # matplotlib is slow to import
 
     save(results, out)
     settings, targets = results.settings, _targets(results)
-    replace_file(out / REPORT, render(results, targets))
+    report.write(results, targets, out)
     print(f"{settings['model']} on {settings['hardware']}: {len(results.trials):,} trials")
-    for target in targets:
+    for title, rates in headline(results.trials).items():
+        print(f"  {title}: {rates[OURS]}")
+    print("Targets")
+    for target in (target for target in targets if target.is_held):
         print(f"  {target.status:14}  {target.text}: {target.measured}")
     if not settings["sdcguard"]:
         print("sdcguard: not installed")
@@ -38,7 +44,7 @@ def publish(results: Results, out: Path) -> int:
         print(overhead.describe(settings["model"], results.overhead))
     if results.pending:
         print(f"{results.pending:,} trials have not run. The same command resumes the campaign.")
-    print(f"See {out / REPORT}")
+    print(f"See {out / report.REPORT}")
     if results.trials and not settings["simulated"] and settings["weights"] != "tiny":
         _record(results, out)
     if any(target.status == "missed" for target in targets):

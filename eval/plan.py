@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from eval.fault_models import CATALOGUE, FAULTS, RELATIVE
+from eval.fault_models import CATALOGUE, FAULTS, MIX, RELATIVE
 from eval.op_faults import OP_EXPERIMENTS
 
 ERROR_SIZES = ("1e-6", "1e-5", "1e-4", "3e-4", "1e-3", "2e-3", "1e-2", "3e-2", "1e-1", "3e-1", "1")
@@ -12,6 +12,26 @@ ERROR_SIZES = ("1e-6", "1e-5", "1e-4", "3e-4", "1e-3", "2e-3", "1e-2", "3e-2", "
 
 TARGETED = ("original", "below-limit", "store")
 """The faults whose targets are counted in whole steps."""
+
+ONSET_FAULTS = (MIX, *TARGETED, "below-limit-backward", "low-bit-flip", "relative-1e-4")
+"""Those that begin anywhere in whole steps too. Most are faint, and so depend on the audits."""
+
+INTERVALS = {
+    f"every={every} strikes={strikes}": (every, strikes)
+    for every in (1, 4, 10, 100)
+    for strikes in (10, 1, 0.1, 0.01)
+}
+"""How often a step is checked, and how often in a step the fault strikes."""
+
+ALONE = ("replay", "onset", "element", "interval")
+"""The experiments on captured GEMMs, which need no other rank."""
+
+PAIRED = ("emulated", "simulated")
+"""The experiments of ``eval.emulated``: the same trials on two devices."""
+
+# So that the headline has a narrow interval, and so has the sensitivity of each path in PAIRED.
+_WEIGHTS = {MIX: 8}
+_PAIRED_WEIGHTS = {MIX: 4, "once-faint": 12}
 
 # In a tiny model these mostly change no stored bit, so their trials would run to the last step.
 _FAINT = (*list(RELATIVE)[:3], "low-bit-flip", "fp32-only")
@@ -25,7 +45,8 @@ class Key(NamedTuple):
     number: int
 
     def chance(self, seed: int) -> random.Random:
-        return random.Random(f"{seed} {list(self)}")
+        key = self._replace(experiment=PAIRED[0]) if self.experiment in PAIRED else self
+        return random.Random(f"{seed} {list(key)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +62,21 @@ class Plan:
     replay_trials: int
     """For each fault model and control."""
 
+    onset_trials: int = 0
+    """Likewise, with the fault beginning anywhere."""
+
+    paired_trials: int = 0
+    """Likewise, in the emulator and again in the simulator."""
+
+    interval_trials: int = 0
+    """For each of ``INTERVALS``."""
+
     element_trials: int
     """For each error size."""
 
     step_trials: int
-    """For each of ``step_faults``; three times as many for the targeted ones."""
+    """For each of ``step_faults``; three times as many for the targeted ones, and for each of
+    ``ONSET_FAULTS`` that is among them."""
 
     op_trials: int = 0
     """For each fault outside our GEMMs, one-off and exactly repeating."""
@@ -59,11 +90,20 @@ class Plan:
 
     def trials(self) -> list[Key]:
         """All trials, dealt so that a campaign that stops early has some of every kind."""
-        counts = {("replay", name): self.replay_trials for name in CATALOGUE if name != "burst"}
+        counts: dict[tuple[str, str], int] = {}
+        captured = [name for name, model in CATALOGUE.items() if not model.whole_steps]
+        for experiment, count, weights in (
+            ("replay", self.replay_trials, _WEIGHTS),
+            ("onset", self.onset_trials, _WEIGHTS),
+            *((experiment, self.paired_trials, _PAIRED_WEIGHTS) for experiment in PAIRED),
+        ):
+            counts |= {(experiment, name): count * weights.get(name, 1) for name in captured}
         counts |= {("element", size): self.element_trials for size in ERROR_SIZES}
-        counts["steps", "no-fault"] = min(self.step_trials, 1)
+        counts |= {("interval", name): self.interval_trials for name in INTERVALS}
+        counts["steps", "no-fault"] = min(self.step_trials, 3)
         for name in self.step_faults:
             counts["steps", name] = self.step_trials * (3 if name in TARGETED else 1)
+            counts["onset-steps", name] = self.step_trials * 3 * (name in ONSET_FAULTS)
         counts |= {("training", name): self.training_trials for name in self.training_faults}
         for experiment, (_, names, steps) in OP_EXPERIMENTS.items():
             count = self.op_trials if steps == 1 else self.recurring_trials
@@ -89,7 +129,10 @@ PLANS = {
         tokens=64,
         healthy_steps=20,
         training_steps=12,
-        replay_trials=10,
+        replay_trials=5,
+        onset_trials=5,
+        paired_trials=1,
+        interval_trials=10,
         element_trials=50,
         op_trials=3,
         step_trials=1,
@@ -100,7 +143,10 @@ PLANS = {
         healthy_steps=2,
         training_steps=2,
         held_out_batches=2,
-        replay_trials=3,
+        replay_trials=2,
+        onset_trials=2,
+        paired_trials=1,
+        interval_trials=5,
         element_trials=30,
         step_trials=1,
         step_faults=("original",),
@@ -111,9 +157,13 @@ PLANS = {
         healthy_steps=5,
         training_steps=6,
         replay_trials=40,
+        onset_trials=130,
+        paired_trials=10,
+        interval_trials=200,
         element_trials=300,
         op_trials=4,
-        step_trials=1,
+        step_trials=2,
+        training_trials=2,
     ),
 }
 
@@ -128,7 +178,8 @@ def plan_for(name: str, *, on_gpu: bool) -> Plan:
             plan,
             tokens=1024,
             training_steps=6,
-            replay_trials=10,
+            replay_trials=5,
+            onset_trials=5,
             element_trials=100,
             op_trials=1,
             step_faults=TARGETED,

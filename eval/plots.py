@@ -1,10 +1,12 @@
-"""The report's figures, as SVG."""
+"""The report's figures."""
 
 import io
+import itertools
 import math
+import textwrap
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -12,14 +14,13 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from eval.fault_models import FAULTS
-from eval.summary import Group
-from eval.trial import METHODS, RUNS, Trial
+from eval.plan import INTERVALS
+from eval.summary import Group, Rate
+from eval.trial import RUNS, Trial
 
 WIDTH = 9
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#777777"
-_METHOD_STYLES = dict(
-    zip(METHODS, [(BLUE, "o"), (ORANGE, "s"), (GREEN, "^"), (PINK, "x")], strict=True)
-)
+_COLORS, _MARKERS = (BLUE, ORANGE, GREEN, PINK, "#e69f00", "#56b4e9", "black"), "os^xDv"
 _RUN_STYLES: dict[str, dict[str, Any]] = {
     "healthy": {"color": GREY, "linewidth": 5, "alpha": 0.35},
     "faulty": {"color": ORANGE, "marker": "."},
@@ -27,12 +28,15 @@ _RUN_STYLES: dict[str, dict[str, Any]] = {
 }
 _MAP_COLUMNS = 22
 
+Series = Mapping[str, Mapping[str, Rate]]
+"""For each entry of the legend, a rate for each fault or error size."""
 
-def svg(figure: Figure) -> bytes:
-    """The same figure gives the same bytes."""
-    file = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "corechecker"}):
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+
+def saved(figure: Figure, kind: Literal["svg", "pdf"]) -> bytes:
+    """The same figure gives the same bytes. A PDF embeds TrueType fonts, as publishers ask."""
+    file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
+    with matplotlib.rc_context({"svg.hashsalt": "corechecker", "pdf.fonttype": 42}):
+        figure.savefig(file, format=kind, metadata={date: None, "Creator": None})
     return file.getvalue()
 
 
@@ -40,32 +44,85 @@ def _figure(height: float) -> Figure:
     return Figure(figsize=(WIDTH, height), layout="constrained")
 
 
-def detection_by_size(groups: Sequence[Group]) -> Figure | None:
-    sized = [group for group in groups if group.experiment == "element"]
-    if not (changed := [group for group in sized if group.changed]):
+def _legend(figure: Figure) -> Figure:
+    for text in figure.legend(loc="outside right upper", frameon=False).get_texts():
+        text.set_parse_math(False)  # it may hold the name of a user's folder
+    return figure
+
+
+def _dodged(labels: Sequence[str]) -> Iterator[tuple[str, float, dict[str, Any]]]:
+    """A style for each, and a shift between -0.5 and 0.5 that keeps their error bars apart."""
+    styles = zip(itertools.cycle(_COLORS), itertools.cycle(_MARKERS))
+    for place, (label, (color, marker)) in enumerate(zip(labels, styles, strict=False)):
+        style = {"color": color, "marker": marker, "markersize": 4, "elinewidth": 1}
+        yield label, (place + 0.5) / len(labels) - 0.5, style | {"label": textwrap.fill(label, 30)}
+
+
+def _measured(series: Series) -> Series:
+    kept = {label: {k: r for k, r in rates.items() if r.of} for label, rates in series.items()}
+    return {label: rates for label, rates in kept.items() if rates}
+
+
+def _shares(rates: Mapping[str, Rate]) -> tuple[list[float], list[list[float]]]:
+    """And how far their intervals reach down and up."""
+    each = rates.values()
+    reach = [[r.share - r.low for r in each], [r.high - r.share for r in each]]
+    return [r.share for r in each], reach
+
+
+def by_size(series: Series) -> Figure | None:
+    if not (series := _measured(series)):
         return None
     figure = _figure(3.8)
     axes = figure.subplots()
-    sizes = [float(group.fault) for group in changed]
-    for method in changed[0].detected:
-        rates, (color, marker) = [g.detected[method] for g in changed], _METHOD_STYLES[method]
-        axes.plot(
-            sizes, [r.share for r in rates], color=color, marker=marker, label=METHODS[method]
-        )
-        lows, highs = [r.low for r in rates], [r.high for r in rates]
-        axes.vlines(sizes, lows, highs, color=color, alpha=0.35)
-    axes.plot(
-        [float(group.fault) for group in sized],
-        [group.changed / group.trials for group in sized],
-        color=GREY,
-        linestyle=":",
-        label="Trials that changed a stored bit",
-    )
+    for label, shift, style in _dodged(list(series)):
+        sizes = [float(size) * 1.7**shift for size in series[label]]
+        axes.errorbar(sizes, *_shares(series[label]), linewidth=1, **style)
     axes.set(xscale="log", xlabel="Error of one element, over its tile's RMS", ylabel="Detected")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside right upper", frameon=False)
-    return figure
+    return _legend(figure)
+
+
+def by_fault(series: Series) -> Figure | None:
+    if not (series := _measured(series)):
+        return None
+    faults = [name for name in FAULTS if any(name in rates for rates in series.values())]
+    figure = _figure(0.8 + len(faults) * max(0.2, 0.075 * len(series)))
+    axes = figure.subplots()
+    for label, shift, style in _dodged(list(series)):
+        shares, reach = _shares(series[label])
+        places = [faults.index(fault) + 0.85 * shift for fault in series[label]]
+        axes.errorbar(shares, places, xerr=reach, linestyle="none", **style)
+    for place in range(0, len(faults), 2):
+        axes.axhspan(place - 0.5, place + 0.5, color="#f1f1f1", linewidth=0, zorder=0)
+    axes.set_yticks(range(len(faults)), faults)
+    axes.set(xlabel="Detected", xlim=(-0.02, 1.02), ylim=(len(faults) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="x", alpha=0.25)
+    return _legend(figure)
+
+
+def intervals(groups: Sequence[Group]) -> Figure | None:
+    lines: dict[str, list[tuple[int, float, float]]] = {}
+    for group in groups:
+        if group.experiment == "interval" and (steps := group.steps_to_detection):
+            every, strikes = INTERVALS[group.fault]
+            point = every, steps.value, steps.margin or 0
+            lines.setdefault(f"Strikes a step: {strikes}", []).append(point)
+    if not lines:
+        return None
+    figure = _figure(3.8)
+    axes = figure.subplots()
+    for label, shift, style in _dodged(list(lines)):
+        everies, means, margins = zip(*lines[label], strict=True)
+        axes.errorbar([x * 1.15**shift for x in everies], means, margins, linewidth=1, **style)
+    axes.set(xscale="log", yscale="log", xlabel="every", ylabel="Mean steps to detection")
+    ticks = sorted({every for every, _ in INTERVALS.values()})
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_ylim(bottom=0.8)
+    axes.grid(alpha=0.25)
+    return _legend(figure)
 
 
 def steps_to_detection(trials: Sequence[Trial]) -> Figure | None:
@@ -100,12 +157,11 @@ def steps_to_detection(trials: Sequence[Trial]) -> Figure | None:
     axes.set(xlabel="Checked steps", xlim=(0.5, last + 0.5), ylim=(len(faults) - 0.5, -0.5))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside right upper", frameon=False)
-    return figure
+    return _legend(figure)
 
 
 def sm_map(trials: Sequence[Trial], sms: Sequence[int]) -> Figure:
-    whole = [trial for trial in trials if trial.experiment != "element" and trial.changed]
+    whole = [t for t in trials if t.changed and t.fault in FAULTS and FAULTS[t.fault].persistent]
     planted = Counter(sm for trial in whole for sm in trial.planted)
     named = Counter(sm for trial in whole for sm in trial.planted if sm in trial.named)
     wronged = {sm for trial in trials for sm in trial.wrongly_named}

@@ -1,120 +1,147 @@
-"""Trials on captured GEMMs. Every method sees each product after the fault, before any repair."""
+"""Runs captured GEMMs with a fault. Every method sees each product before any repair."""
 
+import dataclasses
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from corechecker.devices import Device, open_device
+from corechecker.devices import Device
+from corechecker.devices.base import Stages
 from corechecker.records.fault import ArmedFault, Fault, arm
 from corechecker.records.gemm import Gemm
 from corechecker.records.ledger import Ledger
 from corechecker.voting import Tally
 from eval import capture
 from eval.capture import Captured
-from eval.fault_models import CATALOGUE
+from eval.fault_models import CATALOGUE, describe
 from eval.rivals import product_rivals
 from eval.trial import OURS, Trial
 
 
+class Step(NamedTuple):
+    gemms: Sequence[Captured]
+    audited: bool = True
+    healthy: int = 0
+    """How many of its first GEMMs come before the fault."""
+
+
+class _Reference(NamedTuple):
+    """A product without any fault."""
+
+    out: torch.Tensor
+    suspects: int
+    alarms: set[str] | None
+    """The other methods that object to it, if that is known."""
+
+
 class Replayer:
-    def __init__(self, captured: Sequence[Captured], device: torch.device, gemms: int) -> None:
-        self._captured, self._device, self._gemms = captured, device, gemms
-        self._rivals = product_rivals()
-        self._healthy: dict[tuple[int, bool], tuple[torch.Tensor, int]] = {}
+    def __init__(
+        self, open_device: Callable[[], Device], path_of: Callable[[Stages], str] | None = None
+    ) -> None:
+        """With ``path_of``, trials record how each GEMM was computed."""
+        self._open_device, self._path_of, self._rivals = open_device, path_of, product_rivals()
+        self._references: dict[tuple[Captured, bool], _Reference] = {}
 
-    def replay(self, trial: Trial, chance: random.Random) -> None:
-        """One short step, of GEMMs drawn from the captured one, with the fault in all stages."""
-        device = open_device(self._device)
+    def run(self, trial: Trial, chance: random.Random, steps: Sequence[Step]) -> None:
+        """Runs the steps with the trial's fault in all stages, and gives a verdict after each."""
+        # A bf16 model has next to no fp32 GEMM, so every other one is computed in fp32.
+        in_fp32 = itertools.cycle((False, trial.fault == "fp32-only"))
+        products = [[self._product(each, next(in_fp32)) for each in step.gemms] for step in steps]
+        device, model = self._open_device(), CATALOGUE[trial.fault]
         device.audit_draws.seed(chance.getrandbits(32))  # or all trials would audit the same calls
-        faults = arm(*CATALOGUE[trial.fault].draw(device.sms, chance))
-        trial.planted = sorted(sm for armed in faults if (sm := armed.fault.sm) is not None)
-        trial.exact = True
-        for call in range(self._gemms):
-            index = chance.randrange(len(self._captured))
-            # A bf16 model has next to no fp32 GEMM, so every other one is computed in fp32.
-            wide = trial.fault == "fp32-only" and call % 2 == 1
-            gemm, healthy = self._captured[index].gemm(wide), self._reference(index, wide)[0]
-            active = tuple(
-                f for f in faults if f.applies(gemm.a.dtype, self._captured[index].phase)
-            )
-            if trial.fault in ("operand-flip", "nan-data"):
-                gemm.a = gemm.a.clone()
-            if trial.fault == "nan-data":
-                gemm.a[_any_element(gemm.a, chance)] = torch.nan
-                healthy = capture.healthy_product(device, gemm)
-            with device.stages(gemm) as stages:
-                stages.checksum(active)
-                if trial.fault == "operand-flip":
-                    _flip_in_memory(gemm.a, chance)
-                audit = device.choose_audit(stages.tiles)
-                stages.product(active, check=True, audit=audit)
-                if trial.fault == "output-flip":
-                    _flip_in_memory(gemm.out, chance)
-                self._observe(trial, device, gemm, healthy)
-                stages.replay(active, call)
-            trial.exact &= capture.same_bits(gemm.out, healthy)
-        _judge(trial, device)
+        drawn = model.draw(device.sms, chance)
+        trial.planted = sorted(fault.sm for fault in drawn if fault.sm is not None)
+        trial.drawn, trial.exact = describe(drawn), True
+        first_strike = arm(
+            *(dataclasses.replace(f, rate=1, strikes=1) for f in drawn if model.rare)
+        )
+        faults = arm(*(fault for fault in drawn if not (model.rare and fault.strikes)))
+        tally, call = Tally(len(device.sms)), 0
+        for step, of_step in zip(steps, products, strict=True):
+            for index, (captured, gemm, reference) in enumerate(of_step):
+                begun = index >= step.healthy
+                control = trial.fault if begun else None
+                active, certain = (
+                    tuple(f for f in each if begun and f.applies(gemm.a.dtype, captured.phase))
+                    for each in (faults, first_strike)
+                )
+                if control in ("operand-flip", "nan-data"):
+                    gemm.a, reference = gemm.a.clone(), reference._replace(alarms=None)
+                if control == "nan-data":
+                    gemm.a[_any_element(gemm.a, chance)] = torch.nan
+                    reference = reference._replace(out=capture.healthy_product(device, gemm))
+                with device.stages(gemm) as stages:
+                    stages.checksum(active)
+                    if control == "operand-flip":
+                        _flip_in_memory(gemm.a, chance)
+                    audit = device.choose_audit(stages.tiles) if step.audited else None
+                    stages.product(active + certain, check=True, audit=audit)
+                    if control == "output-flip":
+                        _flip_in_memory(gemm.out, chance)
+                    self._observe(trial, device, gemm, reference)
+                    if self._path_of:
+                        trial.paths.append(self._path_of(stages))
+                        if trial.changed and trial.first_path is None:
+                            trial.first_path = trial.paths[-1]
+                    stages.replay(active, call)
+                trial.exact &= capture.same_bits(gemm.out, reference.out)
+                call += 1
+            _judge(trial, device, tally)
+            trial.end_step(trial.steps + 1)
 
-    def element(self, trial: Trial, chance: random.Random) -> None:
-        """One wrong accumulator element in one GEMM, with no audit to help."""
-        index = chance.randrange(len(self._captured))
-        gemm, (healthy, replayed) = self._captured[index].gemm(), self._reference(index)
-        device = open_device(self._device)
-        # A small GEMM leaves SMs idle, so SMs are drawn until one gets a tile.
-        while True:
-            fault = Fault(
-                sm=(sm := chance.choice(device.sms)),
-                kind="offset",
-                size=float(trial.fault) * chance.choice((-1, 1)),
-                strikes=1,
-                seed=chance.getrandbits(31),
-            )
+    def strike(self, trial: Trial, chance: random.Random, captured: Captured, **kind: Any) -> None:
+        """One strike of a fault of that ``kind`` in one product, with no audit to help."""
+        (_, gemm, reference), device = self._product(captured), self._open_device()
+        struck = False
+        while not struck:  # a small GEMM leaves SMs idle, so SMs are drawn until one gets a tile
+            sm = chance.choice(device.sms)
+            fault = ArmedFault(Fault(sm=sm, strikes=1, seed=chance.getrandbits(31), **kind))
             device.drain()
-            if self._strike_once(trial, device, gemm, ArmedFault(fault), healthy):
-                break
+            with device.stages(gemm) as stages:
+                stages.checksum(())
+                stages.product((fault,), check=True)
+                if struck := bool(fault.strikes_left(gemm.out.device) < 1):
+                    self._observe(trial, device, gemm, reference)
+                stages.replay((), 0)
         trial.planted, trial.precision, trial.depth = [sm], gemm.precision, gemm.shape[3]
-        trial.exact = capture.same_bits(gemm.out, healthy)
-        trial.suspected = _judge(trial, device).replayed > replayed
+        trial.exact = capture.same_bits(gemm.out, reference.out)
+        ledger = _judge(trial, device, Tally(len(device.sms)))
+        trial.suspected = ledger.replayed > reference.suspects
 
-    def _strike_once(
-        self, trial: Trial, device: Device, gemm: Gemm, fault: ArmedFault, healthy: torch.Tensor
-    ) -> bool:
-        with device.stages(gemm) as stages:
-            stages.checksum(())
-            stages.product((fault,), check=True)
-            if struck := bool(fault.strikes_left(gemm.out.device) < 1):
-                self._observe(trial, device, gemm, healthy)
-            stages.replay((), 0)
-        return struck
-
-    def _reference(self, index: int, wide: bool = False) -> tuple[torch.Tensor, int]:
-        """The healthy product, and how many of its tiles are suspects without any fault."""
-        if (index, wide) not in self._healthy:
-            device, gemm = open_device(self._device), self._captured[index].gemm(wide)
-            device.audit_chance = 0
+    def _product(self, captured: Captured, wide: bool = False) -> tuple[Captured, Gemm, _Reference]:
+        if (captured, wide) not in self._references:
+            device, gemm = self._open_device(), captured.gemm(wide)
+            device.audit_chance, gemm.versions = 0, None
             device.checked_gemm(gemm, 0)
-            self._healthy[index, wide] = gemm.out, device.drain().replayed
-        return self._healthy[index, wide]
+            alarms = {name for name, objects in self._rivals.items() if objects(gemm.grouped())}
+            self._references[captured, wide] = _Reference(gemm.out, device.drain().replayed, alarms)
+        return captured, captured.gemm(wide), self._references[captured, wide]
 
-    def _observe(self, trial: Trial, device: Device, gemm: Gemm, healthy: torch.Tensor) -> None:
-        harm = capture.damage(gemm, healthy, capture.tile_width(device, gemm))
+    def _observe(self, trial: Trial, device: Device, gemm: Gemm, reference: _Reference) -> None:
+        harm = capture.damage(gemm, reference.out, capture.tile_width(device, gemm))
         trial.changed |= harm.changed
         trial.gemms_changed += harm.changed
         trial.gemms_over_limit += harm.over_limit
         trial.gemms_over_rounding += harm.over_rounding
         trial.tile_rows += capture.tile_rows(device, gemm)
+        known = None if harm.changed else reference.alarms
         for name, objects in self._rivals.items():
-            trial.detected[name] = trial.detected.get(name) or objects(gemm)
+            if not trial.detected.get(name):
+                trial.detected[name] = objects(gemm.grouped()) if known is None else name in known
 
 
-def _judge(trial: Trial, device: Device) -> Ledger:
+def _judge(trial: Trial, device: Device, tally: Tally) -> Ledger:
     """The verdict that the end of a step would give."""
-    ledger, tally = device.drain(), Tally(len(device.sms))
+    ledger = device.drain()
     rulings = tally.judge(ledger.ballots)
-    trial.detected[OURS] = bool(rulings)
-    trial.repaired = sum(ruling.outcome == "repaired" for ruling in rulings)
-    trial.named, trial.convicted = sorted(tally.named), sorted(tally.convicted)
+    if ledger.ballots:
+        tally.restrict(device)
+    trial.detected[OURS] = trial.detected.get(OURS) or bool(rulings)
+    trial.repaired += sum(ruling.outcome == "repaired" for ruling in rulings)
+    trial.named, trial.convicted = sorted(tally.named.union(trial.named)), sorted(tally.convicted)
     if lost := ledger.unwitnessed + ledger.overflowed + abs(ledger.miscounted):
         trial.problem = f"{lost} tiles got no verdict"
     return ledger

@@ -1,52 +1,83 @@
-"""report.html: one page that needs no other file, no script and no network."""
+"""report.html, which needs no other file, no script and no network; and the files for a paper."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
-from eval import plots, summary
+from eval import plots, report_tables, summary
 from eval.fault_models import CATALOGUE, CONTROLS
+from eval.files import replace_file
 from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.results import Results
+from eval.sheet import Sheet
 from eval.targets import Target
 from eval.trial import METHODS
 
+REPORT = "report.html"
 
-def render(results: Results, targets: Sequence[Target]) -> str:
+
+def write(results: Results, targets: Sequence[Target], out: Path) -> None:
     trials, groups = results.trials, summary.groups(results.trials)
+
+    def by_method(experiment: str) -> plots.Series:
+        chosen = [g for g in groups if g.experiment == experiment and g.fault not in CONTROLS]
+        return {
+            title: {g.fault: g.detected[method] for g in chosen if method in g.detected}
+            for method, title in METHODS.items()
+        }
+
     figures = {
-        "sizes": plots.detection_by_size(groups),
+        "detection-by-fault": plots.by_fault(by_method("onset")),
+        "detection-by-size": plots.by_size(by_method("element")),
+        "intervals": plots.intervals(groups),
         "steps": plots.steps_to_detection(trials),
-        "sms": plots.sm_map(trials, range(results.settings["sm_ids"])),
+        "sm-map": plots.sm_map(trials, range(results.settings["sm_ids"])),
         "losses": plots.losses(trials),
     }
+    write_page(
+        "report.html.j2",
+        report_tables.sheets(results, groups, targets),
+        figures,
+        out,
+        results=results,
+        settings=results.settings,
+        has_overhead=bool(report_tables.overheads(results)),
+        op_experiments=OP_EXPERIMENTS,
+    )
+
+
+def write_page(
+    template: str,
+    sheets: Mapping[str, Sheet],
+    figures: Mapping[str, Figure | None],
+    out: Path,
+    **context: Any,
+) -> None:
+    """Writes the page, and each of its tables and figures as a file of its own."""
+    drawn = {name: figure for name, figure in figures.items() if figure is not None}
     pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return pages.get_template("report.html.j2").render(
-        results=results,
-        settings=results.settings,
-        targets=targets,
-        groups=groups,
-        held_out=summary.held_out(trials),
-        missed=[g for g in groups if g.fault in CATALOGUE and _has_misses(g)],
+    page = pages.get_template(template).render(
+        sheets=sheets,
         figures={
-            name: base64.b64encode(plots.svg(figure)).decode()
-            for name, figure in figures.items()
-            if figure is not None
+            name: base64.b64encode(plots.saved(figure, "svg")).decode()
+            for name, figure in drawn.items()
         },
-        methods=METHODS,
         catalogue=CATALOGUE | OP_FAULTS,
-        op_experiments=OP_EXPERIMENTS,
-        controls=CONTROLS,
+        **context,
     )
-
-
-def _has_misses(group: summary.Group) -> bool:
-    return group.right_sm.count < group.right_sm.of or group.exact.count < group.exact.of
+    replace_file(out / REPORT, page)
+    for name, sheet in sheets.items():
+        replace_file(out / "tables" / f"{name}.csv", sheet.csv())
+        replace_file(out / "tables" / f"{name}.tex", sheet.tex())
+    for name, figure in drawn.items():
+        replace_file(out / "figures" / f"{name}.pdf", plots.saved(figure, "pdf"))

@@ -10,7 +10,7 @@ from eval.errors import UsageError
 from eval.files import replace_file
 from eval.trial import Trial
 
-FORMAT = Format("corechecker-evaluation", 2, otherwise="not an evaluation's results")
+FORMAT = Format("corechecker-evaluation", 3, otherwise="not an evaluation's results")
 
 
 @dataclass(kw_only=True)
@@ -22,6 +22,13 @@ class Results:
     pending: int = 0
     overhead: dict[str, Any] | None = None
     trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def obtained(self) -> str:
+        if self.settings.get("emulated"):
+            return "emulated"
+        hardware = self.settings["hardware"]
+        return "simulated" if self.settings["simulated"] else f"measured on {hardware}"
 
     def save(self, path: Path, summary: dict[str, Any]) -> None:
         """``summary`` is for people and their scripts. Nothing reads it back."""
@@ -35,26 +42,27 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> "Results":
         """Reads what ``save`` wrote, in this or any earlier release."""
-        advice = "It was left as it is: move it away, or give another --out."
         try:
             fields = FORMAT.check(read_json(path), "it")
         except (OSError, ValueError) as error:
-            raise UsageError(
-                f"{path} cannot be read: {str(error).rstrip('.')}. {advice}"
-            ) from error
+            raise UsageError(f"{path} cannot be read: {str(error).rstrip('.')}.") from error
         fields.pop("summary", None)
         try:
             fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
             return cls(**fields)
         except (KeyError, TypeError) as error:
-            raise UsageError(f"{path} is damaged: {error!r}. {advice}") from error
+            raise UsageError(f"{path} is damaged: {error!r}.") from error
 
     @classmethod
     def resume(cls, path: Path, settings: dict[str, Any]) -> "Results":
         """The campaign that ``path`` holds, or a new one if there is no such file."""
         if not path.exists():
             return cls(settings=settings)
-        results = cls.load(path)
+        try:
+            results = cls.load(path)
+        except UsageError as error:
+            advice = "It was left as it is: move it away, or give another --out."
+            raise UsageError(f"{error} {advice}") from error
         for name, value in settings.items():
             if (before := results.settings.get(name)) != value:
                 raise UsageError(

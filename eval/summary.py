@@ -8,11 +8,14 @@ from scipy import stats
 
 from eval.fault_models import CATALOGUE, CONTROLS
 from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
-from eval.plan import ERROR_SIZES
+from eval.plan import ERROR_SIZES, INTERVALS, PAIRED
 from eval.trial import METHODS, RUNS, Trial
 
 CONFIDENCE = 0.95
-EXPERIMENTS = ("replay", "element", "steps", "training", *OP_EXPERIMENTS)
+EXPERIMENTS = (
+    *("onset", "replay", "element", "interval", *PAIRED),
+    *("onset-steps", "steps", "training", *OP_EXPERIMENTS),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,12 @@ def rate(outcomes: Iterable[object]) -> Rate:
     low = stats.beta.ppf(tail, count, total - count + 1) if count else 0
     high = stats.beta.isf(tail, count + 1, total - count) if count < total else 1
     return Rate(count, total, float(low), float(high))
+
+
+def detections(trials: Sequence[Trial]) -> dict[str, Rate]:
+    """By method, of those that ran."""
+    methods = (name for name in METHODS if any(name in trial.detected for trial in trials))
+    return {name: rate(trial.detected.get(name) for trial in trials) for name in methods}
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,7 @@ class Group:
     trials: int
     changed: int
     detected: dict[str, Rate]
+    detected_harmless: Rate  # of the others
     right_sm: Rate
     convicted: Rate
     exact: Rate
@@ -85,14 +95,18 @@ class Group:
     problems: int
 
 
+def grouped(trials: Sequence[Trial]) -> dict[tuple[str, str], list[Trial]]:
+    """By experiment and fault, in the order of the report."""
+    order = [*CATALOGUE, *ERROR_SIZES, *INTERVALS, *OP_FAULTS]
+    members: dict[tuple[str, str], list[Trial]] = {}
+    for trial in trials:
+        members.setdefault((trial.experiment, trial.fault), []).append(trial)
+    kinds = sorted(members, key=lambda kind: (EXPERIMENTS.index(kind[0]), order.index(kind[1])))
+    return {kind: members[kind] for kind in kinds}
+
+
 def groups(trials: Sequence[Trial]) -> list[Group]:
-    order = [*CATALOGUE, *ERROR_SIZES, *OP_FAULTS]
-    grouped: dict[tuple[str, str], list[Trial]] = {}
-    for trial in sorted(
-        trials, key=lambda t: (EXPERIMENTS.index(t.experiment), order.index(t.fault))
-    ):
-        grouped.setdefault((trial.experiment, trial.fault), []).append(trial)
-    return [_group(*kind, members) for kind, members in grouped.items()]
+    return [_group(*kind, members) for kind, members in grouped(trials).items()]
 
 
 def _group(experiment: str, fault: str, trials: list[Trial]) -> Group:
@@ -106,11 +120,8 @@ def _group(experiment: str, fault: str, trials: list[Trial]) -> Group:
         fault=fault,
         trials=len(trials),
         changed=sum(trial.changed for trial in trials),
-        detected={
-            method: rate(trial.detected[method] for trial in counted)
-            for method in METHODS
-            if method in trials[0].detected
-        },
+        detected=dict.fromkeys(trials[0].detected, rate(())) | detections(counted),
+        detected_harmless=rate(t.found for t in trials if t.planted and not t.changed),
         right_sm=among_planted(lambda trial: trial.rightly_named),
         convicted=among_planted(lambda trial: trial.convicted == trial.planted),
         exact=rate(t.exact for t in counted if fault not in CONTROLS and t.exact is not None),

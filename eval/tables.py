@@ -25,7 +25,7 @@ class Table:
         path = FOLDER / self.name
         new = [{column: str(row[column]) for column in self.columns} for row in rows]
         with claimed(FOLDER, wait=True):
-            merged = {tuple(row[c] for c in self.key): row for row in (*self._read(path), *new)}
+            merged = {tuple(row[c] for c in self.key): row for row in (*self.rows(), *new)}
             text = io.StringIO()
             writer = csv.DictWriter(text, self.columns, lineterminator="\n")
             writer.writeheader()
@@ -33,8 +33,8 @@ class Table:
             replace_file(out / self.name, text.getvalue())
             replace_file(path, text.getvalue())
 
-    def _read(self, path: Path) -> list[dict[str, str]]:
-        if not path.exists():
+    def rows(self) -> list[dict[str, str]]:
+        if not (path := FOLDER / self.name).exists():
             return []
         try:
             text = read_bytes(path, MOST_BYTES).decode("utf-8-sig", "replace")

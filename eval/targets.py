@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from eval.fault_models import MIX
+from eval.headline import ELEMENT_SIZE, over_limit
 from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.summary import Rate, rate
 from eval.trial import Trial
 
-TRIALS = 1000
+TRIALS = 5000
 TILE_ROWS = 10**7
-ELEMENT_SIZE = "2e-3"
 DEEPEST = 2048
 AUDIT_STEPS = 20
 
@@ -22,6 +23,12 @@ class Target:
     text: str
     measured: str
     status: Status
+    trials: int
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is a target, on which the campaign has any trial."""
+        return self.status != "no target" and self.trials > 0
 
 
 def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
@@ -30,7 +37,7 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
     def at_least(share: float | None, text: str, outcomes: Iterable[object]) -> Target:
         measured = rate(outcomes)
         status = "no target" if tiny or share is None else _status(measured, share)
-        return Target(text, str(measured), status)
+        return Target(text, str(measured), status, measured.of)
 
     def of(experiment: str, *faults: str) -> list[Trial]:
         return [
@@ -40,9 +47,8 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
     def flips(experiment: str) -> list[Trial]:
         return [t for t in of(experiment) if t.changed and OP_FAULTS[t.fault].deterministic]
 
-    # One wrong element is a short trial, and other ops' faults share runs, so those add no credit
-    # towards the thousand.
-    whole = sum(trial.experiment not in ("element", *OP_EXPERIMENTS) for trial in trials)
+    # Any trial can miss this target, but only those with a random onset count towards it.
+    begun_anywhere = len(of("onset")) + len(of("onset-steps"))
     straying = rate(trial.stray_findings for trial in trials if trial.experiment in OP_EXPERIMENTS)
     accusing = rate(trial.wrongly_named for trial in trials)
     healthy = [trial for trial in trials if trial.fault == "no-fault"]
@@ -56,29 +62,44 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
     ]
     return [
         Target(
-            f"No healthy SM is named in {TRIALS:,} trials",
-            f"named in {accusing}",
-            _never(accusing.count, enough=whole >= TRIALS),
+            f"No healthy SM is named in {TRIALS:,} trials with a random onset",
+            f"named in {accusing}; {begun_anywhere:,} had a random onset",
+            _never(accusing.count, enough=begun_anywhere >= TRIALS),
+            len(trials),
         ),
         Target(
             f"No finding in {TILE_ROWS:,} healthy tile rows",
             f"{alarms} trials with findings, in {rows:,} rows",
             _never(alarms, enough=rows >= TILE_ROWS),
+            len(healthy),
         ),
         Target(
             "Every trial gets a verdict",
             f"{problems} could not be checked",
             _never(problems, enough=bool(trials)),
+            len(trials),
         ),
         at_least(
             0.99,
-            "The right SM in 99% of trials where stored values of two or more GEMMs moved by more "
-            "than the limit",
+            "With a random onset, the right SM by the end of the next checked step, for 99% of "
+            "persistent faults that move a stored value by more than the limit",
+            (trial.rightly_named for trial in over_limit(trials, "onset")),
+        ),
+        at_least(
+            0.99,
+            "With a random onset, 99% of the realistic mix is found where it changed a stored bit",
+            (trial.found for trial in of("onset", MIX) if trial.changed),
+        ),
+        at_least(
+            0.99,
+            "From the start of a step, the right SM in 99% of trials where stored values of two or "
+            "more GEMMs moved by more than the limit",
             (trial.rightly_named for trial in planted if trial.gemms_over_limit >= 2),
         ),
         at_least(
             None,
-            "The same, where they moved by more than the limit and one unit in the last place",
+            "From the start of a step, the right SM where stored values of two or more GEMMs moved "
+            "by more than the limit and one unit in the last place",
             (trial.rightly_named for trial in planted if trial.gemms_over_rounding >= 2),
         ),
         at_least(
@@ -124,9 +145,10 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
             (trial.found for trial in flips("repeating")),
         ),
         Target(
-            "Those trials have no finding in an op without a fault",
+            "A flip in one op gives no finding in an op without a fault",
             f"some in {straying}",
             _never(straying.count, enough=bool(straying.of)),
+            straying.of,
         ),
     ]
 

@@ -12,6 +12,8 @@ METHODS = {
     "threshold": "Threshold of 1e5",
 }
 RUNS = ("healthy", "faulty", "protected")
+PATHS = ("plain", "shared", "transposed")
+"""A GEMM encodes its own B, reuses an encoding of B, or reuses one of A and is transposed."""
 
 Losses = list[float | None]
 """None stands for a loss that is not finite, which JSON cannot hold."""
@@ -34,6 +36,12 @@ class Trial:
     problem: str | None = None
     tile_rows: int = 0
 
+    onset: float | None = None
+    drawn: str | None = None
+    paths: list[str] = field(default_factory=list)
+    first_path: str | None = None
+    strikes_passed: int | None = None
+
     gemms_changed: int = 0
     gemms_over_limit: int = 0
     gemms_over_rounding: int = 0
@@ -54,6 +62,17 @@ class Trial:
     watch_false_alarm: bool | None = None
     losses: dict[str, Losses] = field(default_factory=dict)
     held_out: dict[str, Losses] = field(default_factory=dict)
+
+    def end_step(self, elapsed: int) -> None:
+        """Notes what a step's verdict first showed, ``elapsed`` steps into the fault."""
+        self.steps += 1
+        if self.found and self.steps_to_detection is None:
+            self.steps_to_detection = elapsed
+        if self.rightly_named and self.steps_to_naming is None:
+            self.steps_to_naming = elapsed
+        convicted = self.planted and set(self.planted) <= set(self.convicted)
+        if convicted and self.steps_to_conviction is None:
+            self.steps_to_conviction = elapsed
 
     @property
     def key(self) -> Key:

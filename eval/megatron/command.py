@@ -21,11 +21,10 @@ from eval.errors import UsageError
 from eval.megatron import prepare
 from eval.megatron.ranks import Ranks
 from eval.models import config_of
-from eval.plan import Key, Plan
+from eval.plan import ALONE, Key, Plan
 from eval.trial import Trial
 
 MODULE, WORKER = "eval.megatron", "eval.megatron.worker"
-ON_ONE_RANK = ("replay", "element")
 TINY_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 """So that each of two tensor-parallel ranks has a group of heads."""
 
@@ -86,7 +85,7 @@ class _Rig:
 
             def run(key: Key) -> Trial:
                 trials: list[Trial]
-                if key.experiment in ON_ONE_RANK:
+                if key.experiment in ALONE:
                     rank = random.Random(f"{self._seed} {list(key)} rank").randrange(self._size)
                     trials = ranks.call(f"{WORKER}:run_alone", key, only=rank)
                 else:

@@ -1,8 +1,6 @@
 import csv
 import errno
-import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +18,7 @@ from eval.plan import PLANS, Key, Plan
 from eval.results import Results
 
 ROOT = Path(__file__).parents[2]
-FIXTURE, FIXTURE_2 = (ROOT / "tests" / "fixtures" / f"eval-results-v{n}.json" for n in (1, 2))
+FIXTURE = ROOT / "tests" / "fixtures" / "eval-results-v1.json"
 FAMILIES = ["llama3_2", "gemma3", "qwen3", "gemma2"]
 KEYS = [Key("replay", "nan", 0), Key("element", "1", 0), Key("steps", "sign", 0)]
 
@@ -41,7 +39,7 @@ def evaluate(tmp_path, monkeypatch, small_plan):
 
 @pytest.fixture
 def no_page(monkeypatch):
-    monkeypatch.setattr("eval.report.render", lambda *_: "")
+    monkeypatch.setattr("eval.report.write", lambda *_: None)
 
 
 @pytest.mark.usefixtures("no_page")
@@ -81,7 +79,7 @@ def test_a_stopped_campaign_resumes_to_the_same_results(evaluate, tmp_path, monk
     ("old", "new", "message"),
     [
         ('"seed": 0', '"seed": 5', "its seed is 5, not 0"),
-        ('"version": 1', '"version": 3', "format version 3"),
+        ('"version": 1', '"version": 4', "format version 4"),
         ("corechecker-evaluation", "other", '"format"'),
         ('"trials": [', '"trials": [{', "cannot be read"),
         ('"trials": [', '"trials": [{},', "is damaged"),
@@ -131,7 +129,7 @@ def test_a_missing_rival_is_said_to_be_missing(evaluate, tmp_path, monkeypatch, 
         monkeypatch.setattr(module, "has_sdcguard", lambda: False)
     assert evaluate() == 0
     assert "sdcguard: not installed" in capsys.readouterr().out
-    assert '<td class="none">not installed</td>' in (tmp_path / "report.html").read_text()
+    assert "sdcguard was not installed" in (tmp_path / "report.html").read_text()
 
 
 def test_weights_from_a_folder(tmp_path, monkeypatch):
@@ -158,27 +156,6 @@ def test_smollm2_has_its_published_size():
     assert model.num_parameters() == MODELS["smollm2-135m"]["parameters"]
 
 
-def test_both_versions_open_as_a_page_that_needs_nothing_else(tmp_path):
-    results = Results.load(FIXTURE)
-    results.trials += Results.load(FIXTURE_2).trials
-    assert {trial.experiment for trial in results.trials} == set(outputs.summary.EXPERIMENTS)
-    results.invocations[0]["command"] += " --data <script>&.txt"
-    assert outputs.publish(results, tmp_path) == 0
-    page = (tmp_path / "report.html").read_text()
-    assert "--data &lt;script&gt;&amp;.txt" in page
-    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/svg"] * 4
-    assert "Nothing on this page was measured on a GPU" in page
-    assert "The simulator's time says nothing" in page
-    saved = json.loads((tmp_path / "results.json").read_text())
-    old, new = (json.loads(file.read_text())["trials"] for file in (FIXTURE, FIXTURE_2))
-    assert saved["trials"] == [
-        *({**trial, "site": None, "stray_findings": 0} for trial in old),
-        *new,
-    ]
-    assert all(f"<h3>{title}</h3>" in page for title in ("One-off", "Exactly repeating"))
-    assert "No such trial has run" not in page
-
-
 def test_a_gpu_campaign_is_recorded_and_a_wrong_name_fails_it(tmp_path, table_folder):
     results = Results.load(FIXTURE)
     results.settings |= {"simulated": False, "hardware": "stand-in", "weights": "random"}
@@ -197,13 +174,14 @@ def test_a_gpu_campaign_is_recorded_and_a_wrong_name_fails_it(tmp_path, table_fo
     (row,) = csv.DictReader((table_folder / "detection.csv").read_text().splitlines())
     assert (row["gpu"], row["right_sm"], row["healthy_sm_named"]) == ("stand-in", "0", "1")
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in ("+12.50%", "+2 MiB", "+3.0 ms", "on stand-in"))
+    assert all(text in page for text in (">12.50%<", "<td>2</td>", "<td>3.0</td>", "on stand-in"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_script_runs_a_small_campaign(tmp_path, family):
     trials = ["--op-trials=1", "--element-trials=1", "--replay-trials=0", "--step-trials=0"]
     sizes = ["--scale=tiny", "--batch=1", "--tokens=16", "--training-trials=0"]
+    trials += ["--onset-trials=0", "--interval-trials=0"]
     environment = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     script = ROOT / "eval" / f"eval_{family}.sh"
     subprocess.run([script, *sizes, *trials, "--out=x"], env=environment, cwd=tmp_path, check=True)

@@ -1,6 +1,7 @@
 """The measuring code, on a clock that the tests move. Nothing here is timed."""
 
 import contextlib
+import functools
 import json
 import math
 import types
@@ -8,6 +9,7 @@ import types
 import pytest
 import torch
 
+from corechecker.runtime.router import ROUTER
 from eval import overhead, provenance, split, tables, timing
 from eval.errors import UsageError
 from eval.models import random_model
@@ -240,6 +242,37 @@ def test_the_command_records_what_fits_in_memory(tmp_path, table_folder, capsys)
     rows = (table_folder / "overhead.csv").read_text().splitlines()
     assert rows[1:] == [f"stand-in,{record['commit']},llama3.2-1b,every=1,0.2500"]
     assert "budget=0.01     skipped: out of time" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("stand_in_gpu")
+def test_the_original_setup_holds_in_unprotected_blocks_too(tmp_path, table_folder, monkeypatch):
+    seen, step = set(), Workload.step
+
+    def watched(self, protection):
+        checkpointed = self.model.model.layers[0].gradient_checkpointing
+        seen.add((len(self.ids), self.micro_batches, checkpointed))
+        step(self, protection)
+
+    monkeypatch.setattr(Workload, "step", watched)
+    chosen = ["--models=llama3.2-1b", "--modes=recompute=False", "--setup=original"]
+    assert overhead.main(["--out", str(tmp_path), "--rounds=1", *chosen]) == 0
+    assert seen == {(16, 2, True)}
+    (row,) = tables.OVERHEAD.rows()
+    assert (row["mode"], row["overhead"]) == ("recompute=False (original)", "0.2500")
+
+
+@pytest.mark.usefixtures("stand_in_gpu")
+def test_the_compiled_setup_runs_its_graphs_in_both_kinds_of_block(tmp_path, monkeypatch):
+    checked = set()
+
+    def backend(graph, inputs):
+        return lambda *arguments: checked.add(ROUTER.active) or graph(*arguments)
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    chosen = ["--models=llama3.2-1b", "--modes=every=1", "--setup=compiled"]
+    assert overhead.main(["--out", str(tmp_path), "--rounds=1", *chosen]) == 0
+    assert checked == {False, True}
+    assert [row["mode"] for row in tables.OVERHEAD.rows()] == ["every=1 (compiled)"]
 
 
 def raising(error):

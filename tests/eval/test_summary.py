@@ -41,8 +41,9 @@ def test_a_loss_that_is_not_finite_is_not_averaged_away():
 
 
 def test_a_target_is_met_only_with_enough_trials():
-    assert status([trial()] * 999 + [trial("element", "1")], "No healthy SM") == "too few trials"
-    assert status([trial()] * 1000, "No healthy SM") == "met"
+    others = [trial(), trial("element", "1")]
+    assert status([trial("onset")] * 4999 + others, "No healthy SM") == "too few trials"
+    assert status([trial("onset")] * 5000, "No healthy SM") == "met"
     assert status([trial(named=[7, 8])], "No healthy SM", tiny=True) == "missed"
     healthy = {"fault": "no-fault", "planted": [], "named": []}
     assert status([trial(found=False, tile_rows=10**7, **healthy)], "No finding") == "met"
@@ -60,15 +61,29 @@ def test_a_flip_that_no_twin_can_be_sure_of_is_reported_apart():
     assert status([flip("recurring", "copy", False)], "recurs") == "missed"
     assert status([flip("repeating", "norm", False)], "repeats exactly") == "no target"
     assert status([flip("one-off", "norm", True, stray_findings=1)], "without a fault") == "missed"
-    assert status(found * 500, "No healthy SM") == "too few trials"
+    assert status(found * 2500, "No healthy SM") == "too few trials"
 
 
 def test_misses_are_reported():
     hit, miss = (trial(found=found, gemms_over_limit=2) for found in (True, False))
-    assert status([hit] * 99 + [miss], "The right SM") == "met"
-    assert status([hit] * 20 + [miss], "The right SM") == "too few trials"
-    assert status([hit] * 90 + [miss] * 10, "The right SM") == "missed"
+    assert status([hit] * 99 + [miss], "right SM in 99%") == "met"
+    assert status([hit] * 20 + [miss], "right SM in 99%") == "too few trials"
+    assert status([hit] * 90 + [miss] * 10, "right SM in 99%") == "missed"
     late = [trial("steps", "original", steps_to_naming=steps) for steps in (1, 1, 2)]
     assert status(late, "original") == "missed"
     assert status(late, "original", tiny=True) == "no target"
-    assert status([trial("steps", "store", found=False)], "persistent") == "missed"
+    assert status([trial("steps", "store", found=False)], "A persistent") == "missed"
+
+
+def test_the_onset_targets_count_what_they_say():
+    hit, miss = (trial("onset", found=found, gemms_over_limit=1) for found in (True, False))
+    apart = [
+        trial("onset", "once", False, gemms_over_limit=1),
+        trial("onset", "sign", False),
+        trial("replay", "mix", False, gemms_over_limit=1),
+        trial("onset", "mix", False, changed=False),
+    ]
+    assert status([hit] * 99 + [miss, *apart], "next checked step") == "met"
+    assert status([hit] * 90 + [miss] * 10, "next checked step") == "missed"
+    assert status([trial("onset", "mix"), *apart], "realistic mix") == "met"
+    assert status([trial("onset", "mix", False)] * 2, "realistic mix") == "missed"

@@ -1,6 +1,8 @@
+import collections
 import dataclasses
 import math
 import random
+import statistics
 
 import pytest
 import torch
@@ -9,10 +11,13 @@ from corechecker.devices import open_device
 from corechecker.voting import Tally
 from eval.campaign import Campaign
 from eval.capture import Captured, Damage, as_bits, capture, damage, healthy_product
-from eval.fault_models import CATALOGUE, CONTROLS, FAULTS, FaultModel
+from eval.fault_models import CATALOGUE, CONTROLS, FAULTS
 from eval.op_faults import OP_FAULTS
-from eval.plan import PLANS, Key, plan_for
+from eval.plan import ERROR_SIZES, INTERVALS, PLANS, Key, plan_for
+from eval.replay import Replayer
+from eval.replay_trials import ReplayTrials
 from eval.rivals import loss_watch, product_rivals
+from eval.trial import Trial
 
 SMS = range(132)
 
@@ -35,11 +40,25 @@ def test_every_fault_model_plants_on_random_sms(name):
     assert name != "tpc" or all(one // 2 == other // 2 for one, other in drawn)
 
 
-def test_the_full_plan_has_every_fault_and_a_thousand_replays():
+def test_the_mix_has_the_shares_of_the_study():
+    drawn = [FAULTS["mix"].draw(SMS, random.Random(i))[0] for i in range(20_000)]
+    shares = {k: n / len(drawn) for k, n in collections.Counter(f.kind for f in drawn).items()}
+    assert shares["nan"] + shares["inf"] == pytest.approx(0.0101, abs=0.002)
+    assert shares["zero"] == pytest.approx(0.5068, abs=0.01)
+    assert 0.35 < statistics.mean(f.bits == 1 for f in drawn if f.kind == "bit_flip") < 0.4
+    assert {(f.period, f.columns) for f in drawn} == {(2, 16), (4, 8), (8, 4), (16, 2)}
+    assert max(f.bit + f.bits for f in drawn if f.site == "output" and f.kind == "bit_flip") == 16
+
+
+def test_the_full_plan_has_every_fault_and_no_row_of_one_trial():
     keys = PLANS["full"].trials()
     assert len(set(keys)) == len(keys)
-    assert {key.fault for key in keys if key.experiment != "element"} == {*CATALOGUE, *OP_FAULTS}
-    assert sum(key.experiment == "replay" for key in keys) >= 1000
+    assert {key.fault for key in keys} == {*CATALOGUE, *OP_FAULTS, *ERROR_SIZES, *INTERVALS}
+    assert min(collections.Counter(key[:2] for key in keys).values()) > 1
+    experiments = collections.Counter(key.experiment for key in keys)
+    assert experiments["replay"] >= 1000
+    assert experiments["onset"] >= 5000
+    assert experiments["emulated"] == experiments["simulated"] >= 300
     assert set(keys) < set(plan_for("full", on_gpu=True).trials())
 
 
@@ -90,6 +109,70 @@ def test_a_fault_in_fp32_gemms_alone_gets_some_to_strike(campaign):
     assert all(trial.exact and (trial.rightly_named or not trial.changed) for trial in trials)
 
 
+@pytest.mark.parametrize("experiment", ["replay", "onset"])
+@pytest.mark.parametrize("name", ["once", "one-in-1000"])
+def test_a_rare_fault_changes_a_bit_if_its_sm_gets_a_tile(campaign, experiment, name):
+    trials = [campaign.run(Key(experiment, name, number)) for number in range(4)]
+    assert [trial.gemms_changed for trial in trials] == [1] * 4
+
+
+def test_an_onset_falls_anywhere_and_meets_no_audit_in_its_step(small_plan):
+    class Recorder:
+        def run(self, trial, chance, steps):
+            runs.append(steps)
+
+    runs, steps = [], [range(100), range(100, 200)]
+    for number in range(2000):
+        trial = Trial(experiment="onset", fault="sign", number=number)
+        ReplayTrials(Recorder(), steps, small_plan).onset(trial, random.Random(number))
+        rest, following = runs[-1]
+        assert rest.gemms[0] % 100 == int(100 * trial.onset)
+        assert (rest.audited, following.audited) == (False, True)
+        assert following.gemms[:4] == list(steps[rest.gemms[0] < 100][:4])
+        assert all(step.gemms == sorted(set(step.gemms)) for step in runs[-1])
+    assert {rest.gemms[0] for rest, _ in runs} == set(range(200))
+
+
+def test_a_faint_fault_that_begins_in_mid_step_is_found_as_the_next_one_opens(campaign):
+    trials = [campaign.run(Key("onset", "below-limit", number)) for number in range(4)]
+    assert {trial.steps_to_detection for trial in trials} == {2}
+    assert any(trial.changed and not trial.exact for trial in trials)
+
+
+def test_whole_steps_are_healthy_until_the_onset(campaign, subject, monkeypatch):
+    calls, judge = [], Tally.judge
+    monkeypatch.setattr(
+        Tally, "judge", lambda self, ballots: calls.extend(ballots) or judge(self, ballots)
+    )
+    trial = campaign.run(Key("onset-steps", "nan", 1))
+    assert calls[0].call >= int(trial.onset * len(capture(subject))) > 5
+    assert (trial.named, trial.exact) == (trial.planted, True)
+    assert trial.steps_to_naming <= 2
+
+
+@pytest.mark.parametrize("name", ["every=1 strikes=0.1", "every=10 strikes=1"])
+def test_the_time_to_detection_is_that_of_a_poisson_process(small_plan, monkeypatch, name):
+    monkeypatch.setattr(
+        Replayer, "strike", lambda self, trial, *_, **kind: trial.detected.update(corechecker=True)
+    )
+    experiments = ReplayTrials(Replayer(None), [[None]], small_plan)
+    trials = [Trial(experiment="interval", fault=name, number=n) for n in range(4000)]
+    for trial in trials:
+        experiments.interval(trial, random.Random(trial.number))
+    every, strikes = INTERVALS[name]
+    expected = every / (1 - math.exp(-strikes)) - (every - 1) / 2
+    assert statistics.mean(t.steps_to_detection for t in trials) == pytest.approx(expected, rel=0.1)
+    passed = statistics.mean(t.strikes_passed for t in trials)
+    assert passed == pytest.approx(strikes * expected * (1 - 1 / every), rel=0.15)
+
+
+def test_a_blind_detector_finds_nothing_at_any_interval(campaign, monkeypatch):
+    key = Key("interval", "every=1 strikes=10", 0)
+    assert campaign.run(key).steps_to_detection <= 2
+    monkeypatch.setattr(Tally, "judge", lambda self, ballots: [])
+    assert (campaign.run(key).steps_to_detection, campaign.run(key).strikes_passed) == (None, 20)
+
+
 def test_one_element_is_one_element(campaign):
     large, faint = (campaign.run(Key("element", size, 0)) for size in ("1", "1e-6"))
     assert (large.gemms_changed, large.repaired, large.suspected) == (1, 1, True)
@@ -106,10 +189,8 @@ def test_steps_count_from_the_start_of_the_fault(campaign, monkeypatch):
     assert burst.exact
 
 
-def test_errors_that_pass_before_the_audit_are_not_hidden(campaign, monkeypatch):
-    late = {**FAULTS["below-limit"].fields, "phase": "backward"}  # after the opening audits
-    monkeypatch.setitem(CATALOGUE, "below-limit", FaultModel("", late))
-    trial = campaign.run(Key("steps", "below-limit", 0))
+def test_errors_that_pass_before_the_audit_are_not_hidden(campaign):
+    trial = campaign.run(Key("steps", "below-limit-backward", 0))
     assert (trial.first_check, trial.changed, trial.exact) == ("audit", True, False)
 
 

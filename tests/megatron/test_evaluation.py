@@ -41,12 +41,19 @@ def evaluate(on_four, tmp_path, monkeypatch):
 
 def test_a_tiny_campaign_names_ranks_and_sms(evaluate, tmp_path):
     keys = [Key("replay", "nan", number) for number in range(8)]
-    keys += [Key("element", "1", 0), Key("steps", "nan", 0), Key("training", "nan", 0)]
+    keys += [Key("onset", "nan", 0), Key("interval", "every=4 strikes=1", 0)]
+    keys += [
+        Key("element", "1", 0),
+        Key("onset-steps", "nan", 0),
+        Key("steps", "nan", 0),
+        Key("training", "nan", 0),
+    ]
     status, results = evaluate(keys, "--training-steps", 2, "--batch", 1)
     assert (status, results.pending, results.settings["sm_ids"]) == (0, 0, 4 * SMS)
-    *replays, _, steps, training = results.trials
+    *replays, late, steps, training = results.trials
     assert len({trial.planted[0] // SMS for trial in replays if trial.rightly_named}) > 1
     assert not any(trial.wrongly_named or trial.problem for trial in results.trials)
+    assert (late.named, late.exact) == (late.planted, True)
     assert (steps.convicted, steps.exact) == (steps.planted, True)
     assert (training.rightly_named, training.exact) == (True, True)
     assert training.losses["healthy"] == training.losses["protected"] != training.losses["faulty"]
@@ -61,7 +68,7 @@ def test_a_campaign_runs_on_what_was_prepared(evaluate, tmp_path, monkeypatch):
     """Its loss is Hugging Face's, so the weights and the tokens have both arrived."""
     model = save_tiny(tmp_path / "weights", "llama")
     monkeypatch.setitem(MODELS, "smollm2-135m", {"config": model.config.to_dict(), "hub_id": ""})
-    monkeypatch.setattr("eval.report.render", lambda *_: "")
+    monkeypatch.setattr("eval.report.write", lambda *_: None)
     (tmp_path / "text.txt").write_text("the " * 200)
     given = ["--weights", tmp_path / "weights", "--data", tmp_path / "text.txt"]
     given += ["--model", "smollm2-135m", "--prepared", tmp_path / "prepared", "--training-steps", 2]

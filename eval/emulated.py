@@ -1,0 +1,133 @@
+"""Runs fault trials on the compiled sm_90 kernels in the emulator, and again in the simulator.
+
+A trial takes the three GEMMs of one linear layer of a real step, for two steps. DIR gets the same
+files as from ``python -m eval``. The emulator needs Triton and a C++ compiler, and no GPU.
+"""
+
+import argparse
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from corechecker.devices import Device
+from corechecker.devices.base import Stages
+from corechecker.devices.simulated.device import SimulatedDevice
+from corechecker.launch import sharing
+from corechecker.launch.stages import GemmLaunch
+from eval import command, provenance
+from eval.arguments import exit_status
+from eval.capture import Captured, capture
+from eval.errors import UsageError
+from eval.models import MODELS
+from eval.plan import PAIRED, Key, Plan
+from eval.replay import Replayer, Step
+from eval.trial import PATHS, Trial
+
+MODULE = "eval.emulated"
+MOST_WEIGHTS = 1 << 23
+"""In a layer. The emulator would take minutes over a model's head."""
+
+Layer = tuple[Captured, Captured, Captured]
+
+
+def linear_layers(step: Sequence[Captured]) -> list[Layer]:
+    """Each layer's forward pass, weight gradient and input gradient, as autograd gives them."""
+    single = [each for each in step if len(each.a) == 1 and each.a.element_size() == 2]
+    backward = {each.b.data_ptr(): each.a[0] for each in single if each.phase == "backward"}
+    layers = []
+    for each in single:
+        x, weight, dy = each.a[0], each.b[0].T, backward.get(each.b.data_ptr())
+        if each.phase == "forward" and dy is not None and weight.numel() <= MOST_WEIGHTS:
+            layers.append(
+                (
+                    Captured(x, weight.T, "forward", (0, 0, True)),
+                    Captured(dy.T, x, "backward", (0, 0, True)),
+                    Captured(dy, weight, "backward", (0, 0, True)),
+                )
+            )
+    return layers
+
+
+def path_of(stages: Stages) -> str:
+    plain, shared, transposed = PATHS
+    if not isinstance(stages, GemmLaunch) or not stages.flavour.reuses:
+        return plain
+    return transposed if stages.plan.transposed else shared
+
+
+class PairedTrials:
+    def __init__(self, step: Sequence[Captured], emulator: Any, seed: int) -> None:
+        self._emulator, self._driver = emulator, emulator.install()
+        self._seed = self._schedule = seed
+        device, layers = self._open(), linear_layers(step)
+        alike = type("FewSms", (SimulatedDevice,), {"sms": device.sms})
+        replayers = Replayer(self._open, path_of), Replayer(alike, path_of)
+        self._replayers = dict(zip(PAIRED, replayers, strict=True))
+        by_shape = {layer[0].b.shape: layer for layer in layers}
+        shapes = {shape for shape, layer in by_shape.items() if _paths(device, layer) == PATHS}
+        self._layers = [layer for layer in layers if layer[0].b.shape in shapes]
+        if not self._layers:
+            raise UsageError(
+                "No linear layer takes the shared and the transposed path at this size. Use "
+                "--model smollm2-135m, or raise --tokens."
+            )
+
+    def run(self, key: Key) -> Trial:
+        """The fault begins at any of the three GEMMs. As in ``onset``, that step gets no audit."""
+        trial, chance = Trial(**key._asdict()), key.chance(self._seed)
+        trial.onset, layers = chance.random(), chance.choices(self._layers, k=2)
+        self._schedule = chance.getrandbits(31)
+        first = Step(layers[0], audited=False, healthy=int(trial.onset * len(PATHS)))
+        self._replayers[key.experiment].run(trial, chance, [first, Step(layers[1])])
+        return trial
+
+    def _open(self) -> Device:
+        self._driver.schedule(self._schedule)
+        device: Device = self._emulator.EmulatedDevice()
+        return device
+
+
+def _paths(device: Device, layer: Layer) -> tuple[str, ...]:
+    paths = []
+    for captured in layer:
+        with device.stages(captured.gemm()) as stages:
+            stages.checksum(())
+            paths.append(path_of(stages))
+    device.drain()
+    return tuple(paths)
+
+
+class _Rig(command.OneDevice):
+    def __init__(self, options: argparse.Namespace) -> None:
+        if torch.cuda.is_available():
+            raise UsageError("The emulator replaces the CUDA driver. Set CUDA_VISIBLE_DEVICES=''.")
+        super().__init__(options)
+        self._emulator = importlib.import_module("tests.emulator.device")
+
+    def settings(self) -> dict[str, Any]:
+        name, sms = self._emulator.EmulatedDevice.name, self._emulator.SMS
+        return super().settings() | {"hardware": name, "emulated": True, "sm_ids": sms}
+
+    @contextlib.contextmanager
+    def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
+        subject = self.load(plan)
+        step = capture(subject)  # first: after it, the emulator takes all CPU tensors
+        # Operands that the emulator can afford are too small to be worth sharing.
+        with mock.patch.object(sharing, "FEWEST_ELEMENTS", 0):
+            yield PairedTrials(step, self._emulator, subject.seed).run
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = command.parser_for(MODULE, __doc__, MODELS, command.PAIRED_SIZES)
+    options = parser.parse_args(arguments)
+    invocation = provenance.invocation(MODULE, arguments)
+    return exit_status(lambda: command.evaluate(_Rig(options), options, invocation))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

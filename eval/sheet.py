@@ -1,0 +1,87 @@
+"""A table of results, and its CSV and LaTeX files."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from eval.summary import Mean, Rate
+
+Cell = str | int | Rate | Mean | None
+
+_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "#$%&_{}"}
+    | {sign: f"{{{sign}}}" for sign in "[]*"}  # or they would belong to the \\ before them
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "\n": " ",
+        "\r": " ",
+    }
+)
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_PARTS = {Rate: ("count", "of", "low", "high"), Mean: ("value", "margin", "of")}
+
+
+class Shown(NamedTuple):
+    text: str
+    interval: str = ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    decimals: int = 1
+    """Of a mean."""
+
+    def show(self, cell: Cell) -> Shown:
+        match cell:
+            case None | Rate(of=0):
+                return Shown("\N{EN DASH}")
+            case Rate():
+                low, high = math.floor(1000 * cell.low) / 10, math.ceil(1000 * cell.high) / 10
+                return Shown(f"{cell.count:,}/{cell.of:,}", f"{low:g}\N{EN DASH}{high:g}%")
+            case Mean():
+                margin = "" if cell.margin is None else f"± {cell.margin:,.{self.decimals}f}"
+                return Shown(f"{cell.value:,.{self.decimals}f}", margin)
+        return Shown(cell if isinstance(cell, str) else f"{cell:,}")
+
+    @property
+    def text_columns(self) -> list[bool]:
+        columns = zip(*self.rows, strict=True)
+        return [all(isinstance(cell, str | None) for cell in cells) for cells in columns]
+
+    def csv(self) -> str:
+        """A rate or a mean takes a column for each of its numbers."""
+        columns: list[list[object]] = []
+        for title, *cells in zip(self.columns, *self.rows, strict=True):
+            parts = next((_PARTS[type(c)] for c in cells if type(c) in _PARTS), ())
+            columns += [[f"{title}: {p}", *(getattr(c, p, None) for c in cells)] for p in parts]
+            columns += [] if parts else [[title, *cells]]
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_inert, row) for row in zip(*columns, strict=True))
+        return text.getvalue()
+
+    def tex(self) -> str:
+        """A ``tabular`` for the booktabs package."""
+
+        def line(cells: Sequence[Cell]) -> str:
+            shown = ([part.translate(_LATEX) for part in self.show(cell)] for cell in cells)
+            texts = (rf"{text} {{\scriptsize {more}}}" if more else text for text, more in shown)
+            return " & ".join(texts) + r" \\"
+
+        alignment = "".join("l" if is_text else "r" for is_text in self.text_columns)
+        head = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(self.columns), r"\midrule"]
+        return "\n".join([*head, *map(line, self.rows), r"\bottomrule", "\\end{tabular}\n"])
+
+
+def _inert(value: object) -> object:
+    """Keeps a spreadsheet from taking text for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA) else value

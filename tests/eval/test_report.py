@@ -1,0 +1,158 @@
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from eval import compare, outputs, plots, report_tables, summary, tables
+from eval.results import Results
+from eval.sheet import Sheet
+from eval.trial import Trial
+from tests.eval.test_summary import trial
+
+FIXTURES = [Path(__file__).parents[1] / "fixtures" / f"eval-results-v{n}.json" for n in (1, 2, 3)]
+AWKWARD = r"=1+1 <b>&$\input{x}$ 50%_#"
+
+
+def table(out, name):
+    return list(csv.DictReader((out / "tables" / f"{name}.csv").read_text().splitlines()))
+
+
+def sheets_of(*trials):
+    results = Results.load(FIXTURES[0])
+    results.trials = list(trials)
+    return report_tables.sheets(results, summary.groups(trials), [])
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """The trials of all versions, which between them have every experiment."""
+    out, results = tmp_path_factory.mktemp("published"), Results.load(FIXTURES[0])
+    results.trials = [each for file in FIXTURES for each in Results.load(file).trials]
+    assert {each.experiment for each in results.trials} == set(summary.EXPERIMENTS)
+    results.invocations[0]["command"] += " --data <script>&.txt"
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(tables, "FOLDER", out / "none")
+        assert outputs.publish(results, out) == 0
+    return out
+
+
+def test_every_version_opens_whole(published):
+    blank = vars(Trial(experiment="", fault="", number=0))
+    stored = [each for file in FIXTURES for each in json.loads(file.read_text())["trials"]]
+    saved = json.loads((published / "results.json").read_text())
+    assert saved["trials"] == [blank | each for each in stored]
+    assert json.loads(FIXTURES[-1].read_text())["version"] == saved["version"]
+
+
+def test_the_page_needs_nothing_else(published):
+    page = (published / "report.html").read_text()
+    assert "--data &lt;script&gt;&amp;.txt" in page
+    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/svg"] * 6
+    assert "Nothing on this page was measured on a GPU" in page
+    assert "The simulator's time says nothing" in page
+    assert all(f"<h3>{title}</h3>" in page for title in ("One-off", "Exactly repeating"))
+
+
+def test_a_tiny_page_leads_with_its_results(published):
+    page = (published / "report.html").read_text()
+    assert re.findall("<h2>(.*)</h2>", page)[:2] == ["Results", "Targets"]
+    assert "no target" not in page
+    assert {row["Status"] for row in table(published, "targets")} == {"met", "too few trials"}
+    assert table(published, "other-rates")
+
+
+def test_each_table_and_figure_of_the_page_is_a_file(published):
+    names = re.findall('<table id="(.*)"', (published / "report.html").read_text())
+    files = {path.name for path in (published / "tables").iterdir()}
+    assert files == {f"{name}.{kind}" for name in names for kind in ("csv", "tex")}
+    figures = [path.read_bytes() for path in (published / "figures").glob("*.pdf")]
+    assert [(pdf[:5], b"/Type3" in pdf) for pdf in figures] == [(b"%PDF-", False)] * 6
+
+
+def test_a_rate_keeps_its_numbers_in_csv_and_its_interval_in_latex():
+    sheet = Sheet(("Name", "Found"), [("a", summary.rate([1] * 8 + [0] * 2)), ("b", None)])
+    head, first, second = csv.reader(sheet.csv().splitlines())
+    assert head == ["Name", "Found: count", "Found: of", "Found: low", "Found: high"]
+    assert list(map(float, first[1:])) == pytest.approx([8, 10, 0.4439, 0.9748], abs=1e-4)
+    assert second == ["b", "", "", "", ""]
+    assert "a & 8/10 {\\scriptsize 44.3\N{EN DASH}97.5\\%} \\\\" in sheet.tex().splitlines()
+
+
+def test_a_users_text_stays_text():
+    sheet = Sheet((AWKWARD,), [("[x]",), (AWKWARD,)])
+    assert list(csv.reader(sheet.csv().splitlines())) == [[f"'{AWKWARD}"], ["[x]"], [f"'{AWKWARD}"]]
+    escaped = r"=1+1 \textless{}b\textgreater{}\&\$\textbackslash{}input\{x\}\$ 50\%\_\# \\"
+    assert sheet.tex().splitlines()[2:6] == [escaped, r"\midrule", r"{[}x{]} \\", escaped]
+
+
+def test_every_miss_is_listed():
+    sheets = sheets_of(
+        trial(exact=True),
+        trial(found=False, changed=False),
+        trial("element", "1e-4", False, exact=False),
+        trial("onset", "once", named=[], exact=True, drawn="bit=3"),
+        trial("onset", "below-limit", exact=False),
+        trial("repeating", "norm", False, planted=[], site="mean"),
+    )
+    assert sheets["missed"].rows == [
+        ("below-limit", "onset", 1, 0, 0, 1),
+        ("once", "onset", 1, 0, 1, 0),
+        ("1e-4", "element", 1, 1, 1, 1),
+        ("norm", "repeating", 1, 1, 0, 0),
+    ]
+    assert sheets["missed-trials"].rows[1] == ("onset", "once", 0, "SM not named", "bit=3")
+
+
+def test_an_interval_has_its_overhead_where_a_gpu_has_measured_it(tmp_path):
+    measured = {"gpu": "G", "commit": "c", "mode": "every=4", "overhead": 0.025}
+    rows = [{**measured, "model": "llama3.2-1b"}, {**measured, "model": "x", "mode": "every=1"}]
+    tables.OVERHEAD.merge(rows, tmp_path)
+    trials = [
+        trial("interval", f"every={every} strikes=1", steps_to_detection=n, strikes_passed=0)
+        for every in (1, 4)
+        for n in range(1, 101)
+    ]
+    shown = [(row[0], row[3].value, row[4], row[6]) for row in sheets_of(*trials)["intervals"].rows]
+    assert shown == [(1, 50.5, 95, "not measured"), (4, 50.5, 95, "2.5% on G")]
+
+
+@pytest.mark.parametrize(
+    ("plot", "key", "axis"), [(plots.by_size, "1", 0), (plots.by_fault, "mix", 1)]
+)
+def test_equal_rates_have_their_error_bars_apart(plot, key, axis):
+    (axes,) = plot({name: {key: summary.rate([1, 0])} for name in "abcd"}).axes
+    assert len({bars.get_segments()[0][0][axis] for bars in axes.collections}) == 4
+
+
+def test_campaigns_of_any_version_stand_side_by_side(tmp_path):
+    (mine := tmp_path / AWKWARD).mkdir()
+    shutil.copy(FIXTURES[2], mine / "results.json")
+    other = tmp_path / "other.json"
+    other.write_text(FIXTURES[2].read_text().replace("llama3.2-1b", "qwen3-1.7b"), "utf-16")
+    out = tmp_path / "out"
+    assert compare.main([*map(str, (mine, FIXTURES[0], other)), "--out", str(out)]) == 0
+    names = [f"llama3.2-1b ({mine})", f"llama3.2-1b ({FIXTURES[0]})", "qwen3-1.7b"]
+    assert [row["Campaign"] for row in table(out, "campaigns")] == names
+    mix = table(out, "headline")[0]
+    assert [mix[f"{name}: of"] for name in names] == ["1", "", "1"]
+    assert "<b>" not in (out / "report.html").read_text()
+    assert len(list((out / "figures").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "out", "message"),
+    [
+        ("", "", "", "whose report would be lost"),
+        ("{", "", "out", "cannot be read"),
+        ('"model"', '"other"', "out", "is damaged"),
+        ('"fault": "mix"', '"fault": "other"', "out", "is damaged"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(tmp_path, capsys, old, new, out, message):
+    (tmp_path / "results.json").write_text(FIXTURES[2].read_text().replace(old, new))
+    assert compare.main([str(tmp_path), "--out", str(tmp_path / out)]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
