@@ -87,7 +87,11 @@ FAULTS = {
         vary=_realistic,
     ),
     "mix-once": FaultModel(
-        "The same in one tile of the run", _ONCE, steps=range(1), rare=True, vary=_realistic
+        "The realistic mix, in one tile of the run",
+        _ONCE,
+        steps=range(1),
+        rare=True,
+        vary=_realistic,
     ),
     "original": FaultModel(
         "The original CoreChecker's: bit 12, 13 or 14 stuck at 1 in 128 stored elements", _ORIGINAL
@@ -110,7 +114,7 @@ FAULTS = {
         "Every element times 1 + 1e-5, which is below the limit", _BELOW_LIMIT
     ),
     "below-limit-backward": FaultModel(
-        "The same, only in the backward pass",
+        "Every element times 1 + 1e-5, only in the backward pass",
         _BELOW_LIMIT | {"phase": "backward"},
         whole_steps=True,
     ),

@@ -162,8 +162,8 @@ PLANS = {
         interval_trials=200,
         element_trials=300,
         op_trials=4,
-        step_trials=2,
-        training_trials=2,
+        step_trials=3,
+        training_trials=3,
     ),
 }
 
@@ -195,5 +195,4 @@ def plan_for(name: str, *, on_gpu: bool) -> Plan:
         op_trials=40,
         recurring_trials=5,
         step_trials=10,
-        training_trials=3,
     )

@@ -97,8 +97,10 @@ def sheets(
 
 
 def _cell(group: Group | None, column: str) -> Cell:
-    if group is None or column in _COLUMNS:
-        return group and _COLUMNS[column](group)
+    if group is None:
+        return None
+    if column in _COLUMNS:
+        return _COLUMNS[column](group)
     (method,) = (method for method, title in METHODS.items() if title == column)
     return group.detected.get(method)
 
@@ -221,8 +223,8 @@ def _held_out(trials: Sequence[Trial]) -> Sheet:
         (
             *kind,
             rate(each.loss is None for each in members),
-            mean(each.loss and each.loss.value for each in members),
-            mean(each.over_healthy and each.over_healthy.value for each in members),
+            mean(each.loss.value for each in members if each.loss),
+            mean(each.over_healthy.value for each in members if each.over_healthy),
         )
         for kind, members in runs.items()
     ]

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,7 +45,7 @@ class Sheet:
             case None | Rate(of=0):
                 return Shown("\N{EN DASH}")
             case Rate():
-                low, high = math.floor(1000 * cell.low) / 10, math.ceil(1000 * cell.high) / 10
+                low, high = cell.percents
                 return Shown(f"{cell.count:,}/{cell.of:,}", f"{low:g}\N{EN DASH}{high:g}%")
             case Mean():
                 margin = "" if cell.margin is None else f"± {cell.margin:,.{self.decimals}f}"

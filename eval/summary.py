@@ -1,5 +1,6 @@
 """From trials to rates, with 95% confidence intervals."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -31,10 +32,15 @@ class Rate:
     def share(self) -> float:
         return self.count / self.of
 
+    @property
+    def percents(self) -> tuple[float, float]:
+        """The interval, rounded outwards."""
+        return math.floor(1000 * self.low) / 10, math.ceil(1000 * self.high) / 10
+
     def __str__(self) -> str:
         if not self.of:
             return "no trials"
-        return f"{self.count:,} of {self.of:,} ({self.low:.1%} to {self.high:.1%})"
+        return "{:,} of {:,} ({:g}% to {:g}%)".format(self.count, self.of, *self.percents)
 
 
 def rate(outcomes: Iterable[object]) -> Rate:

@@ -306,7 +306,7 @@ class DeviceLauncher:
             b_place=reusable(usual),
             a_place=(stream, usual.a_layout) if floats else None,
             a_floats=floats,
-            transposed=other and Route(other, Flavour(reuses=True)),
+            transposed=Route(other, Flavour(reuses=True)) if other else None,
             transposed_place=reusable(other),
             prefers_transposed=n < m,
         )

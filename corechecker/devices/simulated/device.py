@@ -361,7 +361,7 @@ class _Stages:
             corrupt(tile, faults, sm, "output", (self._launch, "replay", index))
             grade = Grade(int(checksum.grades(mine[None]).max()))
             result, found = fingerprint(tile), part.gemm.out[region]
-            errors = (error_of(found, tile), error_of(tile, found)) if result != stored else ()
+            errors = (error_of(found, tile), error_of(tile, found)) if result != stored else (0, 0)
             votes.append(Vote(sm, result, stored, grade, *errors, sums=fingerprint(mine)))
             if agreeing_pair(votes):
                 break
