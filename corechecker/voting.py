@@ -32,8 +32,8 @@ class Ruling:
 def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     """What a ballot shows; nothing if the tile is cleared. ``losers`` have lost other votes."""
     unresolved = [Ruling(ballot, "unresolved")]
-    pair = agreeing_pair(ballot.votes)
-    if (winner := pair or _owner_seconded(ballot)) is None:
+    winner = agreeing_pair(ballot.votes) or _owner_seconded(ballot)
+    if winner is None:
         return unresolved
     repairing = winner.result != winner.stored
     if repairing and not ballot.rewritten:
@@ -48,9 +48,7 @@ def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     elif not dissent and any(vote.stored != winner.stored for vote in ballot.votes):
         rulings.append(Ruling(ballot, "unexplained"))
     if winner.grade < Grade.FAIL:
-        alike = (v for v in ballot.votes if pair and v.result == pair.result)
-        faint = (v for v in alike if v.sums != winner.sums)
-        return [*rulings, *(_outvoted(ballot, v, faint=True) for v in faint)]
+        return rulings + _faint_errors(ballot, winner.result)
 
     # The winners fail the checksum: either it is wrong, or they are, or an operand changed.
     if min(ballot.owner_grade, *(vote.grade for vote in ballot.votes)) < Grade.FAIL:
@@ -62,6 +60,15 @@ def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     if rulings:
         return unresolved
     return [Ruling(ballot, "unexplained")] if winner.grade == Grade.GROSS else []
+
+
+def _faint_errors(ballot: Ballot, result: int) -> list[Ruling]:
+    """Among the witnesses with the right ``result``. It takes two alike to show whose they are."""
+    alike = [vote for vote in ballot.votes if vote.result == result]
+    true_sums, majority = Counter(vote.sums for vote in alike).most_common(1)[0]
+    if majority == 1 < len(alike):
+        return [Ruling(ballot, "outvoted", faint=True)]
+    return [_outvoted(ballot, vote, faint=True) for vote in alike if vote.sums != true_sums]
 
 
 def _outvoted(ballot: Ballot, vote: Vote, *, faint: bool = False) -> Ruling:

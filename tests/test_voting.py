@@ -105,7 +105,9 @@ def test_a_late_dissent_joins_the_ballot_of_the_repair_and_names_nobody(order):
     assert tally.named == {17}
 
 
-@pytest.mark.parametrize(("sums", "losers"), [((1, 2, 1), [50]), ((1, 2, 3), []), ((1, 1), [])])
+@pytest.mark.parametrize(
+    ("sums", "losers"), [((1, 2, 1), [50]), ((1, 2, 3), [None]), ((1, 2), [None]), ((1, 1), [])]
+)
 def test_an_accumulator_is_outvoted_only_by_two_that_agree(sums, losers):
     given = ballot(RIGHT, PASS, *[(RIGHT, RIGHT, PASS, 0, 0, each) for each in sums])
     tally = Tally(132)

@@ -120,10 +120,12 @@ class Device(abc.ABC):
         """Replaces the status of every SM, between steps. Of the watched, only ``voting`` do."""
         sm_status = dict.fromkeys(watched, SmStatus.WATCHED)
         unconvicted = [sm for sm in watched if sm not in quarantined and sm not in voting]
+        for sm in unconvicted:
+            sm_status[sm] |= SmStatus.OUTVOTED
         for sm in unconvicted[: most_barred(len(self.sms))]:
             sm_status[sm] |= SmStatus.BARRED
         for sm in quarantined:
-            sm_status[sm] = SmStatus.WATCHED | SmStatus.BARRED | SmStatus.QUARANTINED
+            sm_status[sm] = ~SmStatus.SOUND
         with self._lock:
             self._set_sm_status(sm_status, barred=len(unconvicted))
 

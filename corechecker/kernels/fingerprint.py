@@ -27,11 +27,12 @@ def fingerprint(x: Matrix, p: Problem, t: Tile, CFG: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def accumulator_fingerprint(acc: tl.tensor) -> tl.tensor:
-    """Mixes only each row's 32-bit sum, to stay within the registers. Its odd factors let no
-    change of a single element pass, and keep the same flip in two elements from cancelling.
+    """Scrambles and sums each row in 32 bits, to stay within the registers. The scrambling is one
+    to one, so no change of a single element passes, and not linear, which periodic flips would fool.
     """
     bits = acc.to(tl.uint32, bitcast=True)
-    factors = (2 * tl.arange(0, acc.shape[1]) + 1).to(tl.uint32)
-    sums = tl.sum(bits * factors[None, :], 1).to(tl.uint64)
+    factors = (2 * tl.arange(0, acc.shape[1]) + 1).to(tl.uint32) * 0x2545F491
+    scrambled = (bits ^ bits >> 16) * factors[None, :]
+    sums = tl.sum(scrambled ^ scrambled >> 15, 1).to(tl.uint64)
     rows = tl.arange(0, acc.shape[0]).to(tl.uint64)
     return tl.sum(mix((rows << 32) | sums), 0).to(tl.int64, bitcast=True)

@@ -145,6 +145,7 @@ LATE = tl.constexpr(1024)  # shifted by the slot: it voted after the other two h
 NOBODY = tl.constexpr(-1)
 WATCHED = tl.constexpr(int(SmStatus.WATCHED))
 BARRED = tl.constexpr(int(SmStatus.BARRED))
+OUTVOTED = tl.constexpr(int(SmStatus.OUTVOTED))
 QUARANTINED = tl.constexpr(int(SmStatus.QUARANTINED))
 
 STATUS_BITS = len(SmStatus)

@@ -67,8 +67,10 @@ def read_vote(
 def watch(buffers: DeviceBuffers, sm: tl.tensor, bar: tl.tensor) -> None:
     """Has every later tile of an SM replayed, without waiting for the host."""
     if sm != at.NOBODY:
-        before = tl.atomic_or(buffers.sm_status + sm, at.WATCHED)
-        if bar & (before & at.WATCHED == 0):
+        before = tl.atomic_or(
+            buffers.sm_status + sm, tl.where(bar, at.WATCHED | at.OUTVOTED, at.WATCHED)
+        )
+        if bar & (before & at.OUTVOTED == 0):
             barred = tl.atomic_add(buffers.totals + at.BARRED_SMS, 1)
             if barred < buffers.most_barred:
                 tl.atomic_or(buffers.sm_status + sm, at.BARRED)
@@ -80,7 +82,7 @@ def watch_dissenters(
     record: tl.tensor,
     state: tl.tensor,
     truth: tl.tensor,
-    agreed: tl.tensor,
+    by_sums: tl.tensor,
     true_sums: tl.tensor,
 ) -> None:
     """One whose accumulator alone is wrong goes on voting: no other loss may ever convict it."""
@@ -88,9 +90,16 @@ def watch_dissenters(
         watch(buffers, tl.load(record + at.OWNER), True)
     for slot in range(at.VOTE_SLOTS):
         voted, result, _stored, sums, _grade = read_vote(record, state, slot)
-        if voted & ((result != truth) | (agreed & (sums != true_sums))):
+        if voted & ((result != truth) | (by_sums & (sums != true_sums))):
             cell = record + at.FIRST_SLOT + slot * at.SLOT + at.SLOT_SM
             watch(buffers, tl.load(cell, volatile=True), result != truth)
+
+
+@triton.jit
+def close(s: Scratch, record: tl.tensor) -> None:
+    """The ballot needs no further witness."""
+    tl.atomic_or(record + at.STATE, at.DECIDED)
+    tl.atomic_add(s.counters + at.CLOSED, 1)
 
 
 @triton.jit
@@ -204,11 +213,12 @@ def cast_vote(
     flags: tl.tensor,
     CFG: tl.constexpr,
 ) -> None:
-    """Votes for this block's replay tile, and closes the ballot if this vote decides it.
+    """Votes for this block's replay tile, and acts if this vote decides the ballot.
 
-    The first witness to agree with an earlier one closes it, or else the last to vote. So exactly
+    The first witness to agree with an earlier one decides it, or else the last to vote. So exactly
     one block does, and the votes it counts were all cast before the tile could be rewritten.
-    To agree, they must have the same ``sums`` too: an error shows there even if rounding hides it.
+    If the two differ in their ``sums``, one has an error that rounding hid. The ballot then stays
+    open for a third witness, which shows only whose error it is.
     """
     replay_tile = replay_tile_for(s, t, CFG)
     result = fingerprint(replay_tile, p, t, CFG)
@@ -236,16 +246,17 @@ def cast_vote(
         record, before, (slot + 2) % at.VOTE_SLOTS
     )
     last = x_voted & y_voted
-    if ~(last & (x_result == y_result) & (x_stored == y_stored) & (x_sums == y_sums)):
-        with_x = x_voted & (x_result == result) & (x_stored == stored) & (x_sums == sums)
-        with_y = y_voted & (y_result == result) & (y_stored == stored) & (y_sums == sums)
+    if ~(last & (x_result == y_result) & (x_stored == y_stored)):
+        with_x = x_voted & (x_result == result) & (x_stored == stored)
+        with_y = y_voted & (y_result == result) & (y_stored == stored)
         agreed = with_x | with_y
         closing = agreed | last
         still_needed = tl.where(closing, 0, needs_witness(state))
         tl.atomic_add(buffers.totals + at.UNWITNESSED, still_needed - needs_witness(before))
         if closing:
-            tl.atomic_or(record + at.STATE, at.DECIDED)
-            tl.atomic_add(s.counters + at.CLOSED, 1)
+            split = sums != tl.where(with_x, x_sums, y_sums)
+            if last | ~split:
+                close(s, record)
             tl.atomic_add(buffers.totals + at.REPLAYED, 1)
             pair_grade = tl.minimum(my_grade, tl.where(with_x, x_grade, y_grade))
             # If the owner met the checksum and the witnesses do not, an operand has changed since.
@@ -256,16 +267,20 @@ def cast_vote(
             if agreed & credible & (result != stored):
                 repair(replay_tile, p, t, CFG)
                 state |= at.REWRITTEN
-            disputed = last | (result != stored)
+            disputed = last | split | (result != stored)
             if ~disputed & (pair_grade == GROSS) & (flags & at.REUSED != 0):
                 tl.atomic_add(buffers.totals + at.STALE, 1)
             elif disputed | (pair_grade == GROSS):
                 truth = tl.where(agreed, result, owner_result)
-                watch_dissenters(buffers, record, state, truth, agreed, sums)
+                watch_dissenters(buffers, record, state, truth, False, sums)
                 log_ballot(p, s, buffers, t, record, state, call, CFG)
-    elif (result != x_result) | (sums != x_sums):
-        # The other two have closed the ballot. If they logged it, the host merges the two.
-        watch(buffers, witness, result != x_result)
+    elif (result != x_result) | (sums != x_sums) | (sums != y_sums):
+        # The other two have decided the ballot. If they logged it, the host merges the two.
+        if x_sums != y_sums:
+            close(s, record)
+        middle = tl.where(x_sums == y_sums, x_sums, sums)
+        by_sums = (middle == x_sums) | (middle == y_sums)
+        watch_dissenters(buffers, record, state, x_result, by_sums, middle)
         log_ballot(p, s, buffers, t, record, state | (1 << slot) * at.LATE, call, CFG)
 
 

@@ -28,6 +28,7 @@ class SmStatus(enum.IntFlag):
     WATCHED = 1  # every tile it owns is replayed
     BARRED = 2  # it neither witnesses nor computes checksums
     QUARANTINED = 4  # it takes no tiles
+    OUTVOTED = 8  # it has lost with a wrong result, and was barred then if there was room
 
 
 def most_barred(sms: int) -> int:
@@ -51,10 +52,10 @@ class Vote:
 
 
 def agreeing_pair(votes: Sequence[Vote]) -> Vote | None:
-    """The joint vote of two witnesses that agree on their result, sums and the stored tile."""
+    """The joint vote of two witnesses that agree on their result and on the stored tile."""
     for one, other in itertools.combinations(votes, 2):
-        if (one.result, one.sums, one.stored) == (other.result, other.sums, other.stored):
-            return Vote(None, one.result, one.stored, min(one.grade, other.grade), sums=one.sums)
+        if (one.result, one.stored) == (other.result, other.stored):
+            return Vote(None, one.result, one.stored, min(one.grade, other.grade))
     return None
 
 

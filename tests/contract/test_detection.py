@@ -101,6 +101,27 @@ def test_a_witness_is_convicted_of_an_error_that_rounding_hides(device, bit):
     assert tally.convicted == {sm}
 
 
+def test_faint_errors_of_the_witnesses_do_not_stop_a_repair(device):
+    gemm, sm = spread_gemm(device), device.sms[3]
+    healthy = healthy_result(device, gemm)
+    faint = [Fault(sm=other, bit=0, seed=other) for other in device.sms[::2] if other != sm]
+    for call in range(3):
+        run(device, gemm, Fault(sm=sm, bit=28), *faint, call=call, audit=True)
+        assert same_bits(gemm.out, healthy)
+    rulings = Tally(len(device.sms)).judge(device.drain().ballots)
+    assert {ruling.outcome for ruling in rulings} == {"repaired", "outvoted"}
+    assert {ruling.loser for ruling in rulings} <= {None, sm, *device.sms[::2]}
+
+
+def test_a_faint_loser_is_barred_once_it_loses_with_a_wrong_result(device):
+    gemm, sm = spread_gemm(device, waves=2), device.sms[3]
+    device.restrict(watched=[sm], quarantined=(), voting=[sm])
+    while not device.drain().ballots:
+        run(device, gemm, Fault(sm=sm, bit=28), audit=True)
+    run(device, gemm, Fault(sm=sm, bit=28), audit=True)
+    assert sm not in {vote.sm for ballot in device.drain().ballots for vote in ballot.votes}
+
+
 def test_audits_come_now_and_then_with_a_wave_of_tiles(torch_device):
     device = open_device(torch_device)
     audits = [audit for _ in range(3200) if (audit := device.choose_audit(1000))]

@@ -143,10 +143,13 @@ class SimulatedDevice(Device):
             yield list(by_tpc.values())[1:]
 
     def _watch(self, sm: int | None, *, bar: bool) -> None:
-        if sm is not None and sm not in self._sm_status:
-            self._barred += bar
-            room = bar and self._barred <= most_barred(len(self.sms))
-            self._sm_status[sm] = SmStatus.WATCHED | (SmStatus.BARRED if room else SmStatus.SOUND)
+        if sm is not None:
+            status = self._sm_status.get(sm, SmStatus.SOUND) | SmStatus.WATCHED
+            if bar and SmStatus.OUTVOTED not in status:
+                self._barred += 1
+                room = self._barred <= most_barred(len(self.sms))
+                status |= SmStatus.OUTVOTED | (SmStatus.BARRED if room else SmStatus.SOUND)
+            self._sm_status[sm] = status
 
     def _log(self, ballot: Ballot) -> None:
         self._alarm = True
@@ -354,6 +357,7 @@ class _Stages:
         checksum = part.checksum.of_tile(group, region[1], tile_n)
         stored = fingerprint(part.gemm.out[region])
         votes: list[Vote] = []
+        tiles, pair = {}, None
         for sm in witnesses:
             mine = acc[region].clone()
             corrupt(mine, faults, sm, "accumulator", (self._launch, "replay", index))
@@ -362,28 +366,29 @@ class _Stages:
             grade = Grade(int(checksum.grades(mine[None]).max()))
             result, found = fingerprint(tile), part.gemm.out[region]
             errors = (error_of(found, tile), error_of(tile, found)) if result != stored else (0, 0)
-            votes.append(Vote(sm, result, stored, grade, *errors, sums=fingerprint(mine)))
-            if agreeing_pair(votes):
+            votes.append(Vote(sm, result, stored, grade, *errors, fingerprint(mine), bool(pair)))
+            tiles[result], pair = tile, agreeing_pair(votes)
+            if pair and votes[0].sums == votes[1].sums:
                 break
-        pair = agreeing_pair(votes)
+        sums = Counter(vote.sums for vote in votes)
         if pair is None and len(votes) < VOTE_SLOTS:
             doubted = any(not vote.result == stored == suspect.result for vote in votes)
             confirmed = any(vote.grade < Grade.GROSS for vote in votes)
             device._unwitnessed += doubted or (suspect.owed and not confirmed)
             return
         device._replayed += 1
-        if pair and len(votes) < VOTE_SLOTS and pair.result == stored and pair.grade < Grade.GROSS:
+        is_unanimous = len(votes) < VOTE_SLOTS and len(sums) == 1
+        if pair and is_unanimous and pair.result == stored and pair.grade < Grade.GROSS:
             return
         credible = pair is not None and (pair.grade < Grade.FAIL or suspect.grade >= Grade.FAIL)
         credible &= part.addend_fingerprint(index) == suspect.addend
-        rewritten = credible and votes[-1].result != stored
-        if rewritten:
-            part.gemm.out[region] = tile
         truth = pair.result if pair else suspect.result
+        if rewritten := credible and truth != stored:
+            part.gemm.out[region] = tiles[truth]
         if suspect.result != truth:
             device._watch(owner, bar=True)
         for vote in votes:
-            if vote.result != truth or (pair and vote.sums != pair.sums):
+            if vote.result != truth or sums[vote.sums] < max(sums.values()):
                 device._watch(vote.sm, bar=vote.result != truth)
         encoder, summer = part.index(group, 0, tile_n), part.index(*place[:2], 0) + 1
         device._log(
