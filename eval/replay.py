@@ -61,6 +61,7 @@ class Replayer:
         faults = arm(*(fault for fault in drawn if not (model.rare and fault.strikes)))
         tally, call = Tally(len(device.sms)), 0
         for step, of_step in zip(steps, products, strict=True):
+            is_audited = step.audited and not model.rare  # whose first strike is no accident
             for index, (captured, gemm, reference) in enumerate(of_step):
                 begun = index >= step.healthy
                 control = trial.fault if begun else None
@@ -77,7 +78,7 @@ class Replayer:
                     stages.checksum(active)
                     if control == "operand-flip":
                         _flip_in_memory(gemm.a, chance)
-                    audit = device.choose_audit(stages.tiles) if step.audited else None
+                    audit = device.choose_audit(stages.tiles) if is_audited else None
                     stages.product(active + certain, check=True, audit=audit)
                     if control == "output-flip":
                         _flip_in_memory(gemm.out, chance)
@@ -134,11 +135,12 @@ class Replayer:
 
 
 def _judge(trial: Trial, device: Device, tally: Tally) -> Ledger:
-    """The verdict that the end of a step would give."""
+    """The verdict that the end of a step would give.
+
+    No SM is quarantined, which would leave the other methods less to find in the next step.
+    """
     ledger = device.drain()
     rulings = tally.judge(ledger.ballots)
-    if ledger.ballots:
-        tally.restrict(device)
     trial.detected[OURS] = trial.detected.get(OURS) or bool(rulings)
     trial.repaired += sum(ruling.outcome == "repaired" for ruling in rulings)
     trial.named, trial.convicted = sorted(tally.named.union(trial.named)), sorted(tally.convicted)
