@@ -28,7 +28,7 @@ def fingerprint(x: Matrix, p: Problem, t: Tile, CFG: tl.constexpr) -> tl.tensor:
 @triton.jit
 def accumulator_fingerprint(acc: tl.tensor) -> tl.tensor:
     """Scrambles and sums each row in 32 bits, to stay within the registers. The scrambling is one
-    to one, so no change of a single element passes, and not linear, which periodic flips would fool.
+    to one, so no change of a single element passes, and not linear, so periodic flips show too.
     """
     bits = acc.to(tl.uint32, bitcast=True)
     factors = (2 * tl.arange(0, acc.shape[1]) + 1).to(tl.uint32) * 0x2545F491

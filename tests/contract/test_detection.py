@@ -4,10 +4,14 @@ import itertools
 from collections import Counter
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 
 from corechecker.devices import open_device
 from corechecker.diagnostics import selftest
 from corechecker.faults import Fault
+from corechecker.kernels.fingerprint import accumulator_fingerprint
 from corechecker.records.limit import Grade
 from corechecker.voting import Tally
 from tests.conftest import INTERPRETED
@@ -246,3 +250,17 @@ def test_owner_and_witnesses_sit_in_different_tpcs(device):
         parties = [ballot.owner, *(vote.sm for vote in ballot.votes)]
         assert len(parties) >= 3
         assert all(one // 2 != other // 2 for one, other in itertools.combinations(parties, 2))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="calls a kernel's function on CPU tensors")
+@pytest.mark.parametrize("bit", [0, 3, 31])
+def test_periodic_flips_do_not_cancel_in_the_fingerprint_of_an_accumulator(bit):
+    @triton.jit
+    def kernel(tiles, out):
+        row = tl.load(tiles + 32 * tl.program_id(0) + tl.arange(0, 32)[None, :])
+        tl.store(out + tl.program_id(0), accumulator_fingerprint(row))
+
+    tiles, out = torch.randn(64, 32).repeat(2, 1), torch.zeros(128, dtype=torch.int64)
+    tiles.view(torch.int32)[64:, ::8] ^= torch.tensor(1 << bit).int()
+    kernel[(128,)](tiles, out)
+    assert (out[:64] != out[64:]).all()
