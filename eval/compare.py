@@ -88,8 +88,7 @@ def compare(sources: Sequence[Path], out: Path) -> int:
         "detection-by-size": plots.by_size(detected("element")),
     }
     with claimed(out):
-        filled = {name: sheet for name, sheet in sheets.items() if sheet.rows}
-        report.write_page("comparison.html.j2", filled, figures, out)
+        report.write_page("comparison.html.j2", sheets, figures, out)
     print(f"See {out / report.REPORT}")
     return 0
 

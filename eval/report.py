@@ -38,14 +38,15 @@ def write(results: Results, targets: Sequence[Target], out: Path) -> None:
         "sm-map": plots.sm_map(trials, range(results.settings["sm_ids"])),
         "losses": plots.losses(trials),
     }
+    sheets = report_tables.sheets(results, groups, targets)
     write_page(
         "report.html.j2",
-        report_tables.sheets(results, groups, targets),
+        sheets,
         figures,
         out,
         results=results,
         settings=results.settings,
-        has_overhead=bool(report_tables.overheads(results)),
+        has_overhead=bool(sheets["intervals"].rows and report_tables.overheads(results)),
         op_experiments=OP_EXPERIMENTS,
     )
 
@@ -57,7 +58,11 @@ def write_page(
     out: Path,
     **context: Any,
 ) -> None:
-    """Writes the page, and each of its tables and figures as a file of its own."""
+    """Writes the page, and each of its tables and figures as a file of its own.
+
+    One that is empty is left out, and so is the file that an earlier run made of it.
+    """
+    filled = {name: sheet for name, sheet in sheets.items() if sheet.rows}
     drawn = {name: figure for name, figure in figures.items() if figure is not None}
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -67,7 +72,7 @@ def write_page(
         lstrip_blocks=True,
     )
     page = pages.get_template(template).render(
-        sheets=sheets,
+        sheets=filled,
         figures={
             name: base64.b64encode(plots.saved(figure, "svg")).decode()
             for name, figure in drawn.items()
@@ -77,7 +82,14 @@ def write_page(
     )
     replace_file(out / REPORT, page)
     for name, sheet in sheets.items():
-        replace_file(out / "tables" / f"{name}.csv", sheet.csv())
-        replace_file(out / "tables" / f"{name}.tex", sheet.tex())
-    for name, figure in drawn.items():
-        replace_file(out / "figures" / f"{name}.pdf", plots.saved(figure, "pdf"))
+        _keep(out / "tables" / f"{name}.csv", sheet.csv() if sheet.rows else None)
+        _keep(out / "tables" / f"{name}.tex", sheet.tex() if sheet.rows else None)
+    for name, figure in figures.items():
+        _keep(out / "figures" / f"{name}.pdf", plots.saved(figure, "pdf") if figure else None)
+
+
+def _keep(path: Path, content: str | bytes | None) -> None:
+    if content is not None:
+        replace_file(path, content)
+    elif path.is_file():
+        path.unlink()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from eval import summary, tables
+from eval.errors import UsageError
 from eval.fault_models import CONTROLS
 from eval.headline import headline
 from eval.op_faults import OP_EXPERIMENTS
@@ -40,7 +41,7 @@ _OUTCOMES = ("Detected", "Right SM", "Ended with healthy bits")
 def sheets(
     results: Results, groups: Sequence[Group], targets: Sequence[Target]
 ) -> dict[str, Sheet]:
-    """By file name. A table that has no rows is left out."""
+    """By file name."""
     trials, methods = results.trials, tuple(METHODS.values())
 
     def of(*experiments: str, controls: bool = False) -> list[Group]:
@@ -50,7 +51,7 @@ def sheets(
     detectors = ("Fault", *_COUNTS, *methods, "Detected with no bit changed", "Healthy SM named")
     stepped = ("Fault", *_COUNTS, *_OUTCOMES, "Healthy SM named", "Steps to detection")
     stepped_to = (*stepped, "Steps to conviction", "Tiles repaired a trial")
-    every = {
+    return {
         "headline": Sheet(
             ("Measure", *methods),
             [(title, *map(rates.get, METHODS)) for title, rates in headline(trials).items()],
@@ -93,7 +94,6 @@ def sheets(
         "held-out": _held_out(trials),
         **_overhead(results),
     }
-    return {name: sheet for name, sheet in every.items() if sheet.rows}
 
 
 def _cell(group: Group | None, column: str) -> Cell:
@@ -151,9 +151,15 @@ def _misses(trials: Sequence[Trial]) -> dict[str, Sheet]:
 
 def overheads(results: Results) -> dict[str, str]:
     """By mode, what a GPU has measured for this model: in this campaign, or else on record."""
-    settings, timed = results.settings, results.overhead or {"modes": {}}
-    rows = (row for row in tables.OVERHEAD.rows() if row["model"] == settings["model"])
-    found = {row["mode"]: f"{float(row['overhead']):.1%} on {row['gpu']}" for row in rows}
+    settings, timed, found = results.settings, results.overhead or {"modes": {}}, {}
+    is_as_on_record = settings["weights"] != "tiny" and "ranks" not in settings
+    for row in tables.OVERHEAD.rows() if is_as_on_record else ():
+        if row["model"] == settings["model"]:
+            try:
+                share = float(row["overhead"])
+            except ValueError as error:
+                raise UsageError(f"{tables.FOLDER / tables.OVERHEAD.name}: {error}.") from error
+            found[row["mode"]] = f"{share:.1%} on {row['gpu']}, commit {row['commit']}"
     for mode, each in timed["modes"].items():
         found[mode] = f"{each['overhead']['median']:.1%} on {settings['hardware']}"
     return found
@@ -237,22 +243,21 @@ def _overhead(results: Results) -> dict[str, Sheet]:
     modes: list[Sequence[Cell]] = [
         (
             mode,
-            *(f"{each['overhead'][figure]:.2%}" for figure in ("median", "lowest", "highest")),
+            *(100.0 * each["overhead"][figure] for figure in ("median", "lowest", "highest")),
             each["overhead"]["blocks"],
             round(each["extra_peak_bytes"] / 2**20),
+            None,
         )
         for mode, each in timed["modes"].items()
     ]
-    modes += [(mode, reason, *[None] * 4) for mode, reason in timed["skipped"].items()]
+    modes += [(mode, *[None] * 5, reason) for mode, reason in timed["skipped"].items()]
     plain, checked = (timed["split_s"][mode] for mode in ("unprotected", "every=1"))
     parts = [
-        (
-            part,
-            *(mean([1000 * s]) for s in (plain[part], checked[part], checked[part] - plain[part])),
-        )
+        (part, 1e3 * plain[part], 1e3 * checked[part], 1e3 * (checked[part] - plain[part]))
         for part in plain
     ]
+    columns = "Mode", "Median, %", "Lowest, %", "Highest, %", "Blocks", "Extra MiB", "Skipped"
     return {
-        "overhead": Sheet(("Mode", "Median", "Lowest", "Highest", "Blocks", "Extra MiB"), modes),
+        "overhead": Sheet(columns, modes, 2),
         "overhead-split": Sheet(("Part", "Unprotected, ms", "every=1, ms", "Added, ms"), parts),
     }

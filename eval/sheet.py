@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from eval.summary import Mean, Rate
 
-Cell = str | int | Rate | Mean | None
+Cell = str | int | float | Rate | Mean | None
 
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
@@ -38,7 +38,7 @@ class Sheet:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     decimals: int = 1
-    """Of a mean."""
+    """Of a mean or a float."""
 
     def show(self, cell: Cell) -> Shown:
         match cell:
@@ -50,6 +50,8 @@ class Sheet:
             case Mean():
                 margin = "" if cell.margin is None else f"± {cell.margin:,.{self.decimals}f}"
                 return Shown(f"{cell.value:,.{self.decimals}f}", margin)
+            case float():
+                return Shown(f"{cell:,.{self.decimals}f}")
         return Shown(cell if isinstance(cell, str) else f"{cell:,}")
 
     @property

@@ -100,9 +100,9 @@ def phases(*, rehearse: bool) -> list[Phase]:
         ),
         Phase(40, [Check("bench", bench, ("bench.csv", _bench), ["bench.csv"], PARTIAL)]),
         Phase(80, [step_overhead("overhead", *other_modes)]),
+        Phase(50, [Check("campaign", campaign, (RESULTS, _campaign), detections, unfinished=2)]),
         Phase(60, [step_overhead("overhead-original", *original)]),
         Phase(90, [step_overhead("overhead-compiled", *compiled)]),
-        Phase(50, [Check("campaign", campaign, (RESULTS, _campaign), detections, unfinished=2)]),
     ]
 
 

@@ -174,7 +174,9 @@ def test_a_gpu_campaign_is_recorded_and_a_wrong_name_fails_it(tmp_path, table_fo
     (row,) = csv.DictReader((table_folder / "detection.csv").read_text().splitlines())
     assert (row["gpu"], row["right_sm"], row["healthy_sm_named"]) == ("stand-in", "0", "1")
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in (">12.50%<", "<td>2</td>", "<td>3.0</td>", "on stand-in"))
+    assert all(
+        text in page for text in ("<td>12.50</td>", "<td>2</td>", "<td>3.0</td>", "on stand-in")
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

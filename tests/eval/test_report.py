@@ -22,7 +22,7 @@ def table(out, name):
 
 def sheets_of(*trials):
     results = Results.load(FIXTURES[0])
-    results.trials = list(trials)
+    results.trials, results.settings["weights"] = list(trials), "random"
     return report_tables.sheets(results, summary.groups(trials), [])
 
 
@@ -116,7 +116,7 @@ def test_an_interval_has_its_overhead_where_a_gpu_has_measured_it(tmp_path):
         for n in range(1, 101)
     ]
     shown = [(row[0], row[3].value, row[4], row[6]) for row in sheets_of(*trials)["intervals"].rows]
-    assert shown == [(1, 50.5, 95, "not measured"), (4, 50.5, 95, "2.5% on G")]
+    assert shown == [(1, 50.5, 95, "not measured"), (4, 50.5, 95, "2.5% on G, commit c")]
 
 
 @pytest.mark.parametrize(
@@ -140,6 +140,8 @@ def test_campaigns_of_any_version_stand_side_by_side(tmp_path):
     assert [mix[f"{name}: of"] for name in names] == ["1", "", "1"]
     assert "<b>" not in (out / "report.html").read_text()
     assert len(list((out / "figures").iterdir())) == 2
+    assert compare.main([str(FIXTURES[0]), "--out", str(out)]) == 0
+    assert [*out.glob("*/onset.*"), *out.glob("*/detection-by-fault.*")] == []
 
 
 @pytest.mark.parametrize(

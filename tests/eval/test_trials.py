@@ -11,10 +11,10 @@ from corechecker.devices import open_device
 from corechecker.voting import Tally
 from eval.campaign import Campaign
 from eval.capture import Captured, Damage, as_bits, capture, damage, healthy_product
-from eval.fault_models import CATALOGUE, CONTROLS, FAULTS
+from eval.fault_models import CATALOGUE, CONTROLS, FAULTS, FaultModel
 from eval.op_faults import OP_FAULTS
 from eval.plan import ERROR_SIZES, INTERVALS, PLANS, Key, plan_for
-from eval.replay import Replayer
+from eval.replay import Replayer, Step
 from eval.replay_trials import ReplayTrials
 from eval.rivals import loss_watch, product_rivals
 from eval.trial import Trial
@@ -114,6 +114,22 @@ def test_a_fault_in_fp32_gemms_alone_gets_some_to_strike(campaign):
 def test_a_rare_fault_changes_a_bit_if_its_sm_gets_a_tile(campaign, experiment, name):
     trials = [campaign.run(Key(experiment, name, number)) for number in range(4)]
     assert [trial.gemms_changed for trial in trials] == [1] * 4
+
+
+def test_a_rare_fault_meets_no_audit(campaign, monkeypatch):
+    faint = FaultModel("", {**FAULTS["below-limit"].fields, "strikes": 1}, rare=True)
+    monkeypatch.setitem(CATALOGUE, "once", faint)
+    trials = [campaign.run(Key("replay", "once", number)) for number in range(8)]
+    assert {trial.found for trial in trials if trial.changed} == {False}
+
+
+def test_a_convicted_sm_goes_on_spoiling_products_for_the_other_methods(subject):
+    steps = [Step(capture(subject))] * 2
+    trials = [Trial(experiment="onset", fault="sign", number=0) for _ in steps]
+    for count, trial in enumerate(trials, 1):
+        Replayer(lambda: open_device(subject.device)).run(trial, random.Random(0), steps[:count])
+    assert trials[1].steps_to_conviction == 1
+    assert trials[1].gemms_changed > trials[0].gemms_changed
 
 
 def test_an_onset_falls_anywhere_and_meets_no_audit_in_its_step(small_plan):
