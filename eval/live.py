@@ -42,6 +42,8 @@ class Trainer:
     def steps(self, trial: Trial, chance: random.Random) -> None:
         """Checked steps without updates, until the SM is convicted or the fault is over."""
         faults, active = self._plant(trial, chance, self._plan.most_steps)
+        if CATALOGUE[trial.fault].rare:  # or its strike would mostly go to an opening audit
+            faults = self._delayed(trial, faults, chance.uniform(0.1, 0.5))
         if faults:
             self._run_steps(trial, faults, active, min(active.stop, self._plan.most_steps))
             return
@@ -55,9 +57,12 @@ class Trainer:
     def onset(self, trial: Trial, chance: random.Random) -> None:
         """Likewise from a GEMM and a step drawn at random, to the end of the next step at most."""
         faults, _ = self._plant(trial, chance, 0)
-        trial.onset, first = chance.random(), chance.randrange(ONSET_STEPS)
-        late = [dataclasses.replace(f, onset=int(trial.onset * self._gemms)) for f in faults]
+        late, first = self._delayed(trial, faults, chance.random()), chance.randrange(ONSET_STEPS)
         self._run_steps(trial, late, range(first, first + 2), first + 2)
+
+    def _delayed(self, trial: Trial, faults: Sequence[Fault], share: float) -> tuple[Fault, ...]:
+        trial.onset = share
+        return tuple(dataclasses.replace(f, onset=int(share * self._gemms)) for f in faults)
 
     def _run_steps(self, trial: Trial, faults: Sequence[Fault], active: range, steps: int) -> None:
         gradients = {}
