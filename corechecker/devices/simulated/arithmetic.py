@@ -10,6 +10,7 @@ import torch
 from corechecker.records import limit
 from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.limit import Grade
+from corechecker.records.tiling import cdiv
 
 WEIGHTS = limit.checksum_weights()
 
@@ -49,8 +50,11 @@ def finish(acc: torch.Tensor, gemm: Gemm, region: tuple[int | slice, ...]) -> to
 
 
 def misrounded(stored: torch.Tensor, exact: torch.Tensor, width: int) -> torch.Tensor:
-    """For each row of each tile, whether a stored value is not its finite fp32 value, rounded."""
-    wrong = (stored != exact.to(stored.dtype)) & exact.isfinite()
+    """For each row of each tile. The counterpart of ``kernels.product.grade_rounding``."""
+    half_ulp, tiny = (2**-8, 2**-126) if stored.dtype == torch.bfloat16 else (2**-11, 2**-25)
+    if not (wrong := stored != exact.to(stored.dtype)).any():
+        return wrong.new_zeros(*wrong.shape[:2], cdiv(wrong.shape[2], width))
+    wrong &= ~((stored - exact).abs() - half_ulp * exact.abs() <= tiny) & exact.isfinite()
     padded = torch.nn.functional.pad(wrong, (0, -wrong.shape[2] % width))
     return padded.reshape(*padded.shape[:2], -1, width).any(3)
 
