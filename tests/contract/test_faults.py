@@ -141,6 +141,16 @@ def test_a_fault_after_the_accumulator_is_repaired_without_an_audit(device, prec
     assert judge(device)[1].convicted == {sm}
 
 
+@pytest.mark.parametrize(("terms", "seen"), [((1, 0), True), ((1.984375, 0.003), False)])
+def test_a_flip_of_the_last_bit_is_seen_unless_it_stays_near_the_exact_value(device, terms, seen):
+    gemm = spread_gemm(device, waves=2)
+    gemm.a.zero_()[..., :2] = torch.tensor(terms)
+    gemm.b.fill_(1)
+    healthy = healthy_result(device, gemm)
+    run(device, gemm, Fault(sm=device.sms[3], site="output", bit=0))
+    assert torch.equal(gemm.out, healthy) == bool(device.drain().ballots) == seen
+
+
 def test_an_attention_mask_is_not_taken_for_bad_rounding(torch_device, monkeypatch):
     monkeypatch.setattr("corechecker.devices.base.AUDIT_CHANCE", 0)
     x = torch.randn(1, 32, 32, device=torch_device, dtype=torch.bfloat16)
