@@ -365,7 +365,9 @@ class _Stages:
             corrupt(tile, faults, sm, "output", (self._launch, "replay", index))
             grade = Grade(int(checksum.grades(mine[None]).max()))
             result, found = fingerprint(tile), part.gemm.out[region]
-            errors = (error_of(found, tile), error_of(tile, found)) if result != stored else (0, 0)
+            errors = 0.0, 0.0
+            if result != stored:
+                errors = error_of(found, tile), error_of(tile, found)
             votes.append(Vote(sm, result, stored, grade, *errors, fingerprint(mine), bool(pair)))
             tiles[result], pair = tile, agreeing_pair(votes)
             if pair and votes[0].sums == votes[1].sums:
