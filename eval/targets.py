@@ -63,7 +63,7 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
     return [
         Target(
             f"No healthy SM is named in {TRIALS:,} trials with a random onset",
-            f"named in {accusing}; {begun_anywhere:,} had a random onset",
+            f"named in {accusing}; {begun_anywhere:,} were onset trials",
             _never(accusing.count, enough=begun_anywhere >= TRIALS),
             len(trials),
         ),
