@@ -35,4 +35,5 @@ def accumulator_fingerprint(acc: tl.tensor) -> tl.tensor:
     scrambled = (bits ^ bits >> 16) * factors[None, :]
     sums = tl.sum(scrambled ^ scrambled >> 15, 1).to(tl.uint64)
     rows = tl.arange(0, acc.shape[0]).to(tl.uint64)
-    return tl.sum(mix((rows << 32) | sums), 0).to(tl.int64, bitcast=True)
+    halves = tl.reshape(mix((rows << 32) | sums), (2, acc.shape[0] // 2))  # as checksum.worst
+    return tl.sum(halves).to(tl.int64, bitcast=True)

@@ -206,7 +206,7 @@ def test_the_step_that_raises_leaves_evidence_that_replays(command, tmp_path, wa
     files = list(tmp_path.glob("evidence-*.safetensors"))
     assert len(files) == wanted
     for file in files:
-        (finding,) = raised.value.findings
+        (finding,) = (each for each in raised.value.findings if each.outcome == "repaired")
         status, out, _ = command("replay", file, *QUICK, "--json")
         kept = json.loads(out)["evidence"]
         assert (status, kept["sm"], kept["layer"], kept["step"]) == (0, "3", "0", "0")

@@ -257,10 +257,10 @@ def test_owner_and_witnesses_sit_in_different_tpcs(device):
 def test_periodic_flips_do_not_cancel_in_the_fingerprint_of_an_accumulator(bit):
     @triton.jit
     def kernel(tiles, out):
-        row = tl.load(tiles + 32 * tl.program_id(0) + tl.arange(0, 32)[None, :])
-        tl.store(out + tl.program_id(0), accumulator_fingerprint(row))
+        tile = tl.load(tiles + 64 * tl.program_id(0) + tl.reshape(tl.arange(0, 64), (2, 32)))
+        tl.store(out + tl.program_id(0), accumulator_fingerprint(tile))
 
-    tiles, out = torch.randn(64, 32).repeat(2, 1), torch.zeros(128, dtype=torch.int64)
-    tiles.view(torch.int32)[64:, ::8] ^= torch.tensor(1 << bit).int()
+    tiles, out = torch.randn(64, 64).repeat(2, 1), torch.zeros(128, dtype=torch.int64)
+    tiles.view(torch.int32)[64:, :32:8] ^= torch.tensor(1 << bit).int()
     kernel[(128,)](tiles, out)
     assert (out[:64] != out[64:]).all()
