@@ -206,7 +206,7 @@ def test_the_step_that_raises_leaves_evidence_that_replays(command, tmp_path, wa
     files = list(tmp_path.glob("evidence-*.safetensors"))
     assert len(files) == wanted
     for file in files:
-        (finding,) = (each for each in raised.value.findings if each.outcome == "repaired")
+        finding = raised.value.findings[0]  # the SM also loses as a witness
         status, out, _ = command("replay", file, *QUICK, "--json")
         kept = json.loads(out)["evidence"]
         assert (status, kept["sm"], kept["layer"], kept["step"]) == (0, "3", "0", "0")
