@@ -69,3 +69,4 @@ class Encodings:
 
     def clear(self) -> None:
         self.live.clear()
+        self._room = 0
