@@ -125,7 +125,9 @@ class Device(abc.ABC):
         for sm in unconvicted[: most_barred(len(self.sms))]:
             sm_status[sm] |= SmStatus.BARRED
         for sm in quarantined:
-            sm_status[sm] = ~SmStatus.SOUND
+            sm_status[sm] = (
+                SmStatus.WATCHED | SmStatus.OUTVOTED | SmStatus.BARRED | SmStatus.QUARANTINED
+            )
         with self._lock:
             self._set_sm_status(sm_status, barred=len(unconvicted))
 
