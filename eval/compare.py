@@ -13,7 +13,6 @@ from typing import NamedTuple
 from eval import plots, report, summary
 from eval.arguments import exit_status
 from eval.errors import UsageError
-from eval.fault_models import CONTROLS
 from eval.files import claimed
 from eval.headline import headline
 from eval.outputs import RESULTS
@@ -55,10 +54,7 @@ def compare(sources: Sequence[Path], out: Path) -> int:
     }
 
     def sides(experiment: str) -> dict[str, list[Group]]:
-        return {
-            name: [g for g in each.groups if g.experiment == experiment and g.fault not in CONTROLS]
-            for name, each in campaigns.items()
-        }
+        return {name: summary.among(each.groups, experiment) for name, each in campaigns.items()}
 
     def detected(experiment: str) -> plots.Series:
         return {

@@ -9,7 +9,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from eval import plots, report_tables, summary
-from eval.fault_models import CATALOGUE, CONTROLS
+from eval.fault_models import CATALOGUE
 from eval.files import replace_file
 from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.results import Results
@@ -24,7 +24,7 @@ def write(results: Results, targets: Sequence[Target], out: Path) -> None:
     trials, groups = results.trials, summary.groups(results.trials)
 
     def by_method(experiment: str) -> plots.Series:
-        chosen = [g for g in groups if g.experiment == experiment and g.fault not in CONTROLS]
+        chosen = summary.among(groups, experiment)
         return {
             title: {g.fault: g.detected[method] for g in chosen if method in g.detected}
             for method, title in METHODS.items()

@@ -1,5 +1,6 @@
 """The tables of one campaign's report."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -43,11 +44,7 @@ def sheets(
 ) -> dict[str, Sheet]:
     """By file name."""
     trials, methods = results.trials, tuple(METHODS.values())
-
-    def of(*experiments: str, controls: bool = False) -> list[Group]:
-        chosen = (group for group in groups if group.experiment in experiments)
-        return [group for group in chosen if (group.fault in CONTROLS) == controls]
-
+    of = functools.partial(summary.among, groups)
     detectors = ("Fault", *_COUNTS, *methods, "Detected with no bit changed", "Healthy SM named")
     stepped = ("Fault", *_COUNTS, *_OUTCOMES, "Healthy SM named", "Steps to detection")
     stepped_to = (*stepped, "Steps to conviction", "Tiles repaired a trial")

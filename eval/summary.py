@@ -115,6 +115,11 @@ def groups(trials: Sequence[Trial]) -> list[Group]:
     return [_group(*kind, members) for kind, members in grouped(trials).items()]
 
 
+def among(groups: Iterable[Group], *experiments: str, controls: bool = False) -> list[Group]:
+    """The faults of those experiments, or else their controls."""
+    return [g for g in groups if g.experiment in experiments and (g.fault in CONTROLS) == controls]
+
+
 def _group(experiment: str, fault: str, trials: list[Trial]) -> Group:
     counted = [trial for trial in trials if trial.changed or fault in CONTROLS]
 
