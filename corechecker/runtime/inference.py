@@ -6,7 +6,7 @@ span is concluded while the other threads wait, and they go on in a new one.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 
 from corechecker.runtime.result import StepResult
 from corechecker.runtime.router import ROUTER
@@ -20,22 +20,25 @@ class InferenceBlocks:
         self._begin = begin
         self._lock = threading.RLock()
         self._span: CheckedStep | None = None
-        self._open: dict[object, list[StepResult]] = {}
+        self._open: dict[object, dict[Hashable, StepResult]] = {}
 
     @property
     def are_open(self) -> bool:
         return bool(self._open)
 
     @contextlib.contextmanager
-    def block(self, conclude: Conclude) -> Iterator[list[StepResult]]:
-        """Once it has ended, the list has the results of all spans that it overlapped."""
+    def block(self, conclude: Conclude) -> Iterator[Collection[StepResult]]:
+        """Gives the results of the spans that it overlaps, which are complete once it has ended.
+
+        A block may last as long as a server does, so it keeps only the first result of each sort.
+        """
         token, error = object(), None
         with self._lock:
             if self._span is None:
                 self._switch_to(self._begin())
-            results = self._open[token] = []
+            results = self._open[token] = {}
         try:
-            yield results
+            yield results.values()
         except BaseException as raised:
             error = raised
             raise
@@ -55,8 +58,9 @@ class InferenceBlocks:
             try:
                 span.close()
                 result = conclude(span, error)
+                outcomes = frozenset(name for counts in result.totals.values() for name in counts)
                 for results in self._open.values():
-                    results.append(result)
+                    results.setdefault((outcomes, bool(result.problems)), result)
             finally:
                 for token in ended or list(self._open):
                     self._open.pop(token, None)

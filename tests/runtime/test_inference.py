@@ -1,6 +1,7 @@
 """``checker.inference()``, and the callbacks' checks of evaluation."""
 
 import contextlib
+import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from corechecker.faults import Fault, inject
 from corechecker.hf_patches import CoreCheckerCallback
 from corechecker.recovery import Checkpoints
 from corechecker.reporting.summary import summarise
+from corechecker.runtime.result import StepResult
 from tests.models import tiny, tokens
 from tests.processes import on_ranks
 from tests.support import FAULT, one_gemm, registrations
@@ -94,6 +96,21 @@ def test_a_finding_reaches_every_thread_that_was_inside():
         finally:
             found.set()
         assert isinstance(other.exception(), CorruptionError)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("faults", [[], [Fault(op="silu", strikes=1)]])
+def test_a_long_lived_block_does_not_grow_with_the_blocks_inside_it(faults):
+    kept, options = [], {"twins": 1.0, "on_fault": "continue"}
+    with corechecker.protect(nn.Identity(), **options) as checker, checker.inference():
+        for _ in range(2):
+            for _ in range(5):
+                with inject(*faults), checker.inference():
+                    nn.functional.silu(torch.ones(8, 8) @ torch.ones(8, 8))
+            gc.collect()
+            kept.append(sum(type(each) is StepResult for each in gc.get_objects()))
+    assert kept[1] == kept[0]
+    assert checker.report().findings_total == 10 * len(faults)
 
 
 def test_inside_a_step_it_is_a_part_of_it_unless_that_is_not_checked():
