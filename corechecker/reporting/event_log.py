@@ -19,6 +19,7 @@ from corechecker.reporting import events, messages
 from corechecker.reporting.counters import counts_between
 from corechecker.reporting.events import Event, event
 from corechecker.reporting.log_file import LogFile
+from corechecker.reporting.redaction import redacted
 from corechecker.reporting.restart_command import restart_command
 from corechecker.runtime.result import StepResult
 
@@ -150,11 +151,11 @@ class EventLog:
         if result.non_finite:
             record["non_finite"] = messages.non_finite_place(result)
         if result.problems:
-            record["problem"] = result.problems[0]
+            record["problem"] = redacted(result.problems[0])
         if result.findings:
             record["last_clean_step"] = result.last_clean_step
             if restart := restart_command(result.findings, self._file.path.parent):
-                record["restart"] = restart
+                record["restart"] = redacted(restart)
         if result.unknown_flops:
             record["unknown_flops"] = result.unknown_flops
         return event("inference" if result.inference else "step", record)

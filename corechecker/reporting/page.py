@@ -5,6 +5,7 @@ from typing import Any
 
 from corechecker.identity import __version__
 from corechecker.reporting import messages
+from corechecker.reporting.redaction import redacted
 from corechecker.reporting.summary import Summary
 from corechecker.text import count, printable
 
@@ -20,7 +21,8 @@ def render(summary: Summary) -> str:
 
     def as_text(value: Any) -> Any:
         from_user = isinstance(value, str) and not isinstance(value, markupsafe.Markup)
-        return printable(value) if from_user else value
+        # The logs of earlier releases were not redacted.
+        return printable(redacted(value)) if from_user else value
 
     environment = jinja2.Environment(
         autoescape=True,

@@ -75,7 +75,7 @@ def _command(ranks: int) -> str:
 
 
 def _stand_in(flag: str) -> str | None:
-    """What takes the place of a flag's value. The command goes into logs, so no secret may."""
+    """What takes the place of a flag's value. Consoles are logged, so a plain key is left out."""
     if _RANKS.fullmatch(flag):
         return "'{gpus}'"
     secret = _SECRET.fullmatch(flag)

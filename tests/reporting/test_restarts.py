@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
+import corechecker
 from corechecker.records import journal
 from corechecker.reporting import restart_command as module
 from corechecker.reporting.restart_command import restart_command
 from tests.recovery.support import command
-from tests.reporting.support import finding, run
+from tests.reporting.support import FAULT, events, finding, log_in, run, small_model, step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -71,7 +72,7 @@ def test_a_journal_of_a_later_release_is_mentioned(restarted, tmp_path):
         (3, "slurmstepd", "-- YOUR_COMMAND"),
     ],
 )
-def test_the_command_is_the_jobs_own_without_its_secrets(monkeypatch, ranks, words, told):
+def test_the_error_gives_the_jobs_own_command(monkeypatch, ranks, words, told):
     monkeypatch.setattr(sys, "orig_argv", words.split())
     monkeypatch.setattr(Path, "read_bytes", lambda _: f"{words} ".replace(" ", "\0").encode())
     monkeypatch.setattr(module, "is_distributed", lambda: True)
@@ -80,3 +81,34 @@ def test_the_command_is_the_jobs_own_without_its_secrets(monkeypatch, ranks, wor
     assert "corechecker run --run-dir '/a run' --resume --exclude GPU-a1 -- " in text
     assert told in text
     assert restart_command([finding(tied_with=(1,))], None) is None
+
+
+def page_of(folder):
+    assert command("report", folder, "--html", folder / "page.html")[0] == 1
+    return (folder / "page.html").read_text()
+
+
+@pytest.mark.parametrize("word", ["--wandb-key=KEY1", "https://me:KEY1@a/b", "a -- KEY1 && b"])
+def test_the_log_and_the_page_hold_no_argument_and_no_exceptions_text(tmp_path, monkeypatch, word):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "KEY2.py", word])
+    with corechecker.protect(model := small_model(), run_dir=tmp_path) as checker:
+        with pytest.raises(OSError, match="KEY3"), checker.step():
+            raise OSError("no access to\nhttps://a/b?key=KEY3")
+        with pytest.raises(corechecker.CorruptionError, match=r"(?s)KEY2.*KEY1"):
+            step(checker, model, FAULT)
+    for text in log_in(tmp_path).read_text(), page_of(tmp_path):
+        assert "KEY" not in text
+        assert "the step raised OSError" in text
+        assert "--exclude simulated-0 -- YOUR_COMMAND" in text
+
+
+def test_the_page_of_an_earlier_releases_log_leaves_them_out_too(tmp_path):
+    with pytest.warns(RuntimeWarning):
+        run(tmp_path, faulty=[2])
+    *before, last, end = events(log := log_in(tmp_path))
+    restart = "cd '/KEY1 -- a' && corechecker run --resume -- python t.py -- key=KEY2"
+    last |= {"restart": restart, "problem": "on rank 1, the step raised OSError('KEY3')"}
+    log.write_text("".join(f"{json.dumps(each)}\n" for each in (*before, last, end)))
+    assert "KEY" not in page_of(tmp_path)
+    assert "corechecker run --resume -- YOUR_COMMAND" in page_of(tmp_path)
+    assert json.loads(command("report", tmp_path, "--json")[1])["runs"][0]["restart"] == restart
