@@ -105,8 +105,7 @@ class Checker:
             else BudgetSchedule(options.budget, first_step, self._checks.synchronize)
         )
         with Checker._lock:
-            if Checker._open is not None and Checker._open._abandoned():
-                Checker._open.close()
+            close_if_abandoned()
             if Checker._open is not None:
                 raise CheckError(
                     "Another checker is open, and one checks every GEMM of the process. Use that "
@@ -422,6 +421,13 @@ def _contained(who: str) -> Iterator[None]:
 
 def open_checker() -> Checker | None:
     return Checker._open
+
+
+def close_if_abandoned() -> None:
+    """Closes the open checker, if whoever should have done that no longer can."""
+    with Checker._lock:
+        if Checker._open is not None and Checker._open._abandoned():
+            Checker._open.close()
 
 
 def begin_step(checker: Checker) -> None:

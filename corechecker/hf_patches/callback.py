@@ -12,8 +12,17 @@ from typing import Any, Unpack
 
 from transformers import Trainer, TrainerCallback, TrainerState
 
-from corechecker.checker import Checker, add_wrapper, begin_step, check_next, end_step, evaluating
+from corechecker.checker import (
+    Checker,
+    add_wrapper,
+    begin_step,
+    check_next,
+    close_if_abandoned,
+    end_step,
+    open_checker,
+)
 from corechecker.errors import CheckError, CorruptionError
+from corechecker.hf_patches import evaluation
 from corechecker.hf_patches.checkpoints import TrainerCheckpoints
 from corechecker.intercept.patches import Patches
 from corechecker.options import Keywords, Options, require_bools
@@ -27,10 +36,13 @@ class CoreCheckerCallback(TrainerCallback):
     as it does. ``checker`` is None until training begins, and its report outlasts the run. The
     Trainer's training logs gain counters whose names begin with ``corechecker/``.
 
+    Outside ``train()``, each ``evaluate()`` and ``predict()`` has a checker of its own, for
+    every batch. The latest is ``evaluation_checker``.
+
     Args:
         start_afresh: If ``train(resume_from_checkpoint=True)`` finds none to take, start at step 0.
         allow_suspect: Do not pass over or refuse suspect checkpoints.
-        check_evaluation: Check the batches of evaluations during training, as often as steps.
+        check_evaluation: Check evaluations too. During training, batches as often as steps.
     """
 
     def __init__(
@@ -49,6 +61,8 @@ class CoreCheckerCallback(TrainerCallback):
         self._check_evaluation = check_evaluation
         self._options = Options.of(options)
         self.checker: Checker | None = None
+        self.evaluation_checker: Checker | None = None
+        self._followed: weakref.WeakSet[Trainer] = weakref.WeakSet()
         self._has_passes = self._has_verdict = False  # in this step
         self._run = contextlib.ExitStack()
         self._checkpoints = TrainerCheckpoints(
@@ -58,6 +72,7 @@ class CoreCheckerCallback(TrainerCallback):
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         if frame := _frame_of("__init__", inspect.currentframe()):
             self._checkpoints.steer(frame.f_locals["self"], self)
+            self._follow_evaluations(frame.f_locals["self"])
 
     def on_train_begin(self, args: Any, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         self._run.close()  # left open if an earlier train() died outside training_step
@@ -79,8 +94,12 @@ class CoreCheckerCallback(TrainerCallback):
             patches.wrap(trainer, "training_step", self._noting_passes)
             patches.wrap(trainer, "log", functools.partial(_counting, self.checker))
             patches.wrap(trainer, "_save_checkpoint", self._after_verdict)
+            patches.wrap(trainer, "_load_best_model", self._checkpoints.choosing_best)
             if self._check_evaluation:
-                patches.wrap(trainer, "prediction_step", self._evaluated)
+                wrapper = functools.partial(self._evaluated, trainer)
+                patches.wrap(trainer, "prediction_step", wrapper)
+            evaluation.trained_under[trainer] = self.checker
+            self._follow_evaluations(trainer)  # if the callback was added later
             add_wrapper(self.checker, trainer.model_wrapped)
 
     def on_step_begin(self, args: Any, state: TrainerState, *others: Any, **kwargs: Any) -> None:
@@ -103,7 +122,7 @@ class CoreCheckerCallback(TrainerCallback):
         with self._run:
             if self.checker is not None:
                 end_step(self.checker)  # if it stopped between two micro-batches
-            self._checkpoints.end()
+            self._checkpoints.prune(final=True)
 
     def _end_step(self) -> None:
         if self.checker is None or not end_step(self.checker):
@@ -133,15 +152,27 @@ class CoreCheckerCallback(TrainerCallback):
 
         return ordered
 
-    def _evaluated(self, predict: Callable[..., Any]) -> Callable[..., Any]:
-        """The Trainer gathers each batch's results, so all ranks have the same number of them."""
+    def _follow_evaluations(self, trainer: Trainer) -> None:
+        """No callback hears that ``evaluate`` or ``predict`` begins. Both call this loop."""
+        if trainer in self._followed or not self._check_evaluation:
+            return
+        self._followed.add(trainer)
+        loop = trainer.evaluation_loop
 
-        @functools.wraps(predict)
+        @functools.wraps(loop)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            assert self.checker is not None
-            with evaluating(self.checker, together=True):
-                return predict(*args, **kwargs)
+            close_if_abandoned()
+            is_training = self.checker is not None and self.checker is open_checker()
+            if is_training or self not in trainer.callback_handler.callbacks:
+                return loop(*args, **kwargs)
+            with evaluation.outside_training(trainer, self._options) as self.evaluation_checker:
+                return loop(*args, **kwargs)
 
+        vars(trainer)["evaluation_loop"] = checked
+
+    def _evaluated(self, trainer: Trainer, predict: Callable[..., Any]) -> Callable[..., Any]:
+        assert self.checker is not None
+        checked = evaluation.checking_batches(trainer, self.checker, predict)
         # The script may catch any other error, such as a lack of memory, and train on.
         return self._closing_on_error(checked, (CorruptionError, CheckError))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from corechecker.distributed import this_rank
+from corechecker.hf_patches import best_model
 from corechecker.recovery import discovery, external
 from corechecker.recovery.collective import World
 from corechecker.recovery.errors import ResumeError, SaveError
@@ -74,32 +75,26 @@ class TrainerCheckpoints:
 
         return noticed
 
-    def end(self) -> None:
-        """With ``load_best_model_at_end``, the Trainer has just loaded a checkpoint unasked."""
-        trainer, world = self._run and self._run[0], World()
-        if trainer and trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
-            path = Path(trainer.state.best_model_checkpoint).absolute()
-            best = world.on_rank0(lambda: discovery.examine(path))
-            if best is not None and best.manifest and (flaw := best.verified(world).flaw):
-                raise ResumeError(
-                    f"load_best_model_at_end has loaded {path}, but {flaw}. Do not keep this "
-                    "model: `corechecker checkpoints` lists those that are whole."
-                )
-            if best is not None and best.suspicion:
-                text = f"load_best_model_at_end has loaded {path}, which is suspect"
-                warnings.warn(f"{text}: {best.suspicion}.", RuntimeWarning, stacklevel=1)
-        self.prune(final=True)
+    def choosing_best(self, load: Callable[[], None]) -> Callable[[], None]:
+        """Wraps the Trainer's own method for ``load_best_model_at_end``."""
+
+        @functools.wraps(load)
+        def chosen() -> None:
+            if self._run is not None:
+                best_model.choose(*self._run[:2], allow_suspect=self._allow_suspect)
+            load()
+
+        return chosen
 
     def prune(self, *, final: bool) -> None:
         """As the Trainer would, but for the last trustworthy checkpoint."""
         if self._run is not None and (self._run[2] or 0) > 0:
             trainer, store, limit = self._run
-            best = trainer.state.best_model_checkpoint
             store.prune(
                 World(),
                 keep=limit or 0,
                 ours=lambda each: external.TRAINER_NAME.fullmatch(each.path.name) is not None,
-                spare=[Path(best).absolute()] if best else [],
+                spare=World().on_rank0(lambda: best_model.needed(trainer, store, final=final)),
                 final=final,
             )
 

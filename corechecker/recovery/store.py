@@ -52,6 +52,11 @@ class Store:
         path = Path(path).expanduser()
         return self.directory / path if len(path.parts) == 1 else path.absolute()
 
+    def examine(self, path: Path) -> Checkpoint | None:
+        """None if there is no checkpoint. No tensor is read."""
+        found = self._cache.examine(path)
+        return found and _judged(found, None)
+
     def samples(self, step: int, global_batch: int, given: int | None) -> int:
         last_step, consumed = self._position if step >= self._position[0] else (0, 0)
         return int(consumed + (step - last_step) * global_batch if given is None else given)

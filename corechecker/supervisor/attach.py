@@ -27,6 +27,7 @@ def imported(module: ModuleType) -> None:
         case "transformers.trainer":
             _divert(module.Trainer, "__init__", "trainer", "make")
             _divert(module.Trainer, "train", "trainer", "train")
+            _divert(module.Trainer, "evaluation_loop", "trainer", "evaluate")
         case "lightning.pytorch.trainer.trainer":
             _divert(module.Trainer, "_fit_impl", "lightning", "fit")
         case "corechecker.checker":

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from corechecker.checker import open_checker
-from corechecker.hf_patches import CoreCheckerCallback
+from corechecker.hf_patches import CoreCheckerCallback, evaluation
+from corechecker.options import Options
 from corechecker.records import journal
 from corechecker.records.journal import Found, Training, only
 from corechecker.recovery import discovery, fit, selection
@@ -59,6 +60,14 @@ def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
             trainer.pop_callback(ours)
             if ours.checker is not None:
                 ours.checker.close()  # after an exception, no callback is called
+
+
+def evaluate(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Our callback is there only while ``train`` runs."""
+    if open_checker() or _has_callback(trainer) or not settings.given().check_evaluation:
+        return original(trainer, *args, **kwargs)
+    with evaluation.outside_training(trainer, Options.of(worker.keywords())):
+        return original(trainer, *args, **kwargs)
 
 
 def _resuming(

@@ -8,9 +8,11 @@ import transformers
 
 import corechecker
 from corechecker import CheckError, CorruptionError
+from corechecker.checker import open_checker
 from corechecker.faults import Fault, inject
 from corechecker.hf_patches import CoreCheckerCallback
 from corechecker.options import Options
+from corechecker.reporting.summary import summarise
 from tests.models import same_weights, tiny, tokens
 from tests.support import registrations
 
@@ -179,3 +181,48 @@ def test_a_bad_option_is_refused_before_training():
         CoreCheckerCallback(every=0)
     with pytest.raises(ValueError, match="allow_suspect must be True or False"):
         CoreCheckerCallback(allow_suspect="no")
+
+
+ROWS = [{"input_ids": row, "labels": row} for row in tokens(shape=(16, 128))]
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_every_batch_of_an_evaluation_after_training_is_checked(trainer_with, tmp_path, method):
+    callback, before = CoreCheckerCallback(every=5, run_dir=tmp_path / "run"), registrations()
+    trainer = trainer_with(max_steps=1)
+    trainer.add_callback(callback)
+    trainer.train()
+    getattr(trainer, method)(ROWS)
+    assert callback.evaluation_checker.report().inferences_checked == 2
+    assert callback.checker.report().steps_checked == 1
+    assert summarise([tmp_path / "run"]).verdict == "clean"
+    with inject(FAULT), pytest.raises(CorruptionError, match="after step 0 was checked and clean"):
+        getattr(trainer, method)(ROWS)
+    assert summarise([tmp_path / "run"]).verdict == "corruption"
+    assert (registrations(), open_checker()) == (before, None)
+
+
+def test_an_evaluation_needs_no_training_and_may_be_in_a_block_of_the_users(trainer_with):
+    trainer = trainer_with(callback := CoreCheckerCallback())
+    loss = trainer.evaluate(ROWS[:1])["eval_loss"]
+    gemms = callback.evaluation_checker.report().gemms_checked
+    with corechecker.protect(trainer.model) as checker, checker.inference():
+        assert trainer.evaluate(ROWS[:1])["eval_loss"] == loss
+    assert checker.report().gemms_checked == gemms > 0
+
+
+def test_an_evaluation_is_checked_after_training_has_died(trainer_with):
+    trainer = trainer_with(CoreCheckerCallback(every=5), After(1, fail))
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    with inject(FAULT), pytest.raises(CorruptionError):
+        trainer.evaluate(ROWS)
+
+
+@pytest.mark.parametrize("removed", [False, True])
+def test_an_evaluation_is_left_alone_if_the_user_says_so(trainer_with, removed):
+    trainer = trainer_with(callback := CoreCheckerCallback(check_evaluation=removed))
+    if removed:
+        trainer.remove_callback(callback)
+    trainer.evaluate(ROWS[:1])
+    assert callback.evaluation_checker is None

@@ -157,8 +157,47 @@ def test_a_model_of_another_size_is_refused_before_anything_is_loaded(stopped):
         trainer.train(resume_from_checkpoint=True)
 
 
+def keeping_the_best(folder, scores, *callbacks, **options):
+    """Its evaluations give these scores in turn."""
+    trainer = trainer_in(folder, *callbacks, max_steps=len(scores), **options)
+    vars(trainer.args).update(load_best_model_at_end=True, eval_strategy="steps", eval_steps=1)
+    vars(trainer.args).update(metric_for_best_model="score", greater_is_better=True)
+    trainer.eval_dataset = trainer.train_dataset[:1]
+    trainer.compute_metrics = lambda _: {"score": scores[trainer.state.global_step - 1]}
+    return trainer
+
+
+def has_weights_of(trainer, path):
+    return same_weights(trainer.model, type(trainer.model).from_pretrained(path))
+
+
+@pytest.mark.filterwarnings("ignore:Silent data corruption")
+@pytest.mark.parametrize(("limit", "allow_suspect", "step"), [(None, 0, 2), (1, 0, 2), (1, 1, 5)])
+def test_the_best_model_is_the_best_that_is_not_in_doubt(tmp_path, limit, allow_suspect, step):
+    """Checkpoint 4 is the best for a while, until the next step puts it in doubt."""
+    callback = CoreCheckerCallback(on_fault="continue", allow_suspect=bool(allow_suspect))
+    scores = [1, 3, 2, 4, 5]
+    with contextlib.ExitStack() as faults:
+        later = After(4, lambda: faults.enter_context(inject(FAULT)))
+        trainer = keeping_the_best(tmp_path, scores, callback, later, save_total_limit=limit)
+        with pytest.warns(RuntimeWarning, match=rf"at_end loads \S+checkpoint-{step} "):
+            trainer.train()
+    state, best = trainer.state, tmp_path / f"checkpoint-{step}"
+    assert (state.best_model_checkpoint, state.best_global_step) == (str(best), step)
+    assert state.best_metric == scores[step - 1]
+    assert has_weights_of(trainer, best)
+
+
+@pytest.mark.filterwarnings("error:load_best_model_at_end")
+def test_a_healthy_run_loads_the_trainers_own_best_and_keeps_no_more(tmp_path):
+    trainer = keeping_the_best(tmp_path, [1, 3, 2], CoreCheckerCallback(), save_total_limit=2)
+    trainer.train()
+    assert has_weights_of(trainer, tmp_path / "checkpoint-2")
+    assert trusts(tmp_path) == [(2, "checked"), (3, "checked")]
+
+
 @pytest.mark.parametrize("harm", ["flip", "suspect"])
-def test_a_bad_best_model_is_not_loaded_in_silence(tmp_path, harm):
+def test_with_no_good_best_model_nothing_is_loaded_not_even_another_runs(stopped, harm):
     class Harming(transformers.TrainerCallback):
         def on_save(self, args, state, control, **kwargs):
             best = Path(state.best_model_checkpoint)
@@ -167,14 +206,9 @@ def test_a_bad_best_model_is_not_loaded_in_silence(tmp_path, harm):
             else:
                 markers.mark_suspect(best, "a finding")
 
-    trainer = trainer_in(tmp_path, CoreCheckerCallback(), Harming(), max_steps=1)
-    vars(trainer.args).update(load_best_model_at_end=True, eval_strategy="steps", eval_steps=1)
-    vars(trainer.args).update(metric_for_best_model="loss", greater_is_better=False)
-    trainer.eval_dataset = trainer.train_dataset[:1]
-    expecting = pytest.raises(ResumeError) if harm == "flip" else pytest.warns(RuntimeWarning)
-    with expecting as caught:
+    trainer = keeping_the_best(stopped, [1, 2], CoreCheckerCallback(), Harming(), save_steps=2)
+    with pytest.raises(ResumeError, match=r"(?s)at_end finds no.*checkpoint-2: .*Nothing was lo"):
         trainer.train()
-    assert "load_best_model_at_end" in str(caught.value if harm == "flip" else caught[-1].message)
 
 
 def test_naming_a_suspect_checkpoint_leads_to_the_good_one_or_to_the_option(stopped):

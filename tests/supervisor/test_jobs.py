@@ -108,7 +108,8 @@ def test_a_plain_loop_stops_before_the_faulty_update(tmp_path, monkeypatch):
 def test_without_the_launcher_the_error_and_the_report_give_the_command(tmp_path, healthy):
     words = PYTHON, JOBS / "edited.py", "out", 12
     error = Launch(tmp_path, *words, prefix=()).ends(1).output.splitlines()[-1].strip()
-    assert error in [command for _, command in summarise([tmp_path / "run"]).advice()]
+    logged = error.partition(" && ")[2].partition(" -- ")[0] + " -- YOUR_COMMAND"
+    assert logged in [command for _, command in summarise([tmp_path / "run"]).advice()]
     path = f"{Path(PYTHON).parent}:{os.environ['PATH']}"
     job = Launch(tmp_path, "sh", "-c", error, prefix=(), PATH=path).ends(0)
     assert "resumes at step 4" in job.output

@@ -34,6 +34,7 @@ GEMMS = {
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loops")
     names = [*GEMMS, *(f"{name}@2" for name in GEMMS), "ends_inside_a_step@4", "nothing_to_check"]
+    names.append("trl_evaluating")
     job = Launch(folder, "--run-dir=run", PYTHON, JOBS / "loops.py", *names).ends(0)
 
     def read(name):
@@ -78,3 +79,9 @@ def test_a_loop_with_nothing_to_check_goes_on_and_is_not_called_clean(outcome):
     told, summary, records = outcome("nothing_to_check")
     assert (told["steps"], summary.verdict) == (4, "could not check")
     assert journal.only(journal.Checked, records) == []
+
+
+def test_a_trainers_evaluation_after_training_is_checked(outcome):
+    _, summary, _ = outcome("trl_evaluating")
+    counts = {(run.steps_checked, run.inferences_checked) for run in summary.runs}
+    assert (counts, summary.verdict) == ({(4, 0), (0, 4)}, "clean")

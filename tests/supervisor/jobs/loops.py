@@ -222,7 +222,7 @@ def lightning_with_our_callback():
     lightning(own=True)
 
 
-def trl(own=False):
+def trl(own=False, evaluates=False):
     import datasets
     import tokenizers
     import transformers
@@ -239,7 +239,7 @@ def trl(own=False):
     weights.append(model.lm_head.weight)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0, "end": 1}, "pad"))
     plain = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
-    trl.SFTTrainer(
+    trainer = trl.SFTTrainer(
         model,
         trl.SFTConfig("out", max_steps=STEPS, **plain),
         train_dataset=datasets.Dataset.from_dict({"input_ids": tokens(shape=(32, 32)).tolist()}),
@@ -247,7 +247,14 @@ def trl(own=False):
             tokenizer_object=words, pad_token="pad", eos_token="end"
         ),
         callbacks=[Done(), *[CoreCheckerCallback()] * own],
-    ).train()
+    )
+    trainer.train()
+    if evaluates:
+        trainer.evaluate(trainer.train_dataset)
+
+
+def trl_evaluating():
+    trl(evaluates=True)
 
 
 def trl_with_our_callback():
