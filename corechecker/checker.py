@@ -15,7 +15,6 @@ from corechecker.checks.replica_check import ReplicaCheck
 from corechecker.checks.replicas import Supply
 from corechecker.distributed import Peers, is_distributed
 from corechecker.errors import CheckError, CorruptionError
-from corechecker.intercept.hooks import Hooks
 from corechecker.options import Keywords, Options
 from corechecker.records.findings import Report
 from corechecker.reporting import open_listeners
@@ -88,7 +87,7 @@ class Checker:
         self._is_telling = self._has_said_goodbye = self._must_close = False
         self._attributor: Attributor | None = None  # while a step that is due is open
         self._step: CheckedStep | None = None
-        self._routing, self._closing = contextlib.ExitStack(), contextlib.ExitStack()
+        self._routing = contextlib.ExitStack()
         self._checks = Checks(options, model)
         self._inference = InferenceBlocks(self._begin_inference)
         self._step_thread, self._evaluated = 0, 0
@@ -186,7 +185,6 @@ class Checker:
                 end_step(self, GeneratorExit())  # a callback's, which nobody else will end
                 self._routing.close()
                 ROUTER.hold(False)
-                self._closing.close()
                 Checker._open, self._model = None, None
                 self._checks.close()
                 self._replicas.close()
@@ -371,6 +369,7 @@ class Checker:
             own.first_non_finite,
             own.unseen_attention,
         )
+        result.failed_hooks = own.failed_hooks
         self._history.record(result)
         if result.is_eventful:
             self._known = merge([self._known, result])
@@ -473,13 +472,6 @@ def evaluating(checker: Checker, *, together: bool) -> contextlib.AbstractContex
 def check_next(checker: Checker) -> None:
     """Has the next step to begin checked, whatever the schedule. All ranks must ask alike."""
     checker._schedule.add(checker._history.next_step)
-
-
-def add_hooks(checker: Checker, hooks: Hooks) -> None:
-    """Has the router use ``hooks`` until the checker is closed."""
-    ROUTER.hooks.append(hooks)
-    checker._closing.callback(ROUTER.hooks.remove, hooks)
-    checker._closing.callback(hooks.remove)
 
 
 def listen(checker: Checker, listener: Listener) -> None:

@@ -1,5 +1,6 @@
 """Wraps the private torch APIs that interception needs. A test pins each one."""
 
+import contextlib
 import importlib
 import operator
 import re
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.utils._pytree
-import torch.utils.checkpoint
 
 Sizes = tuple[int, ...]
 
@@ -20,10 +20,7 @@ MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 BACKWARD_CALL: CodeType = torch.autograd.graph._engine_run_backward.__code__
 """The frame that starts a backward pass."""
 
-GRAPH_MODULE = "torch._inductor.cudagraph_trees"
-
-NON_REENTRANT_CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
-"""The generator that ``checkpoint`` looks up at each call, and advances around the forward run."""
+GRAPH_MODULE, REGION_MODULE = "torch._inductor.cudagraph_trees", "torch._inductor.output_code"
 
 
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -34,28 +31,30 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
-def graph_warmup_class() -> Any:
-    """The class whose ``run`` warms a CUDA graph up, or None until Inductor has imported it."""
-    return getattr(sys.modules.get(GRAPH_MODULE), "CUDAWarmupNode", None)
+def graph_warmup() -> Any:
+    """The method that warms a CUDA graph up, or None until Inductor has imported it."""
+    return getattr(getattr(sys.modules.get(GRAPH_MODULE), "CUDAWarmupNode", None), "run", None)
 
 
-def _inductor(module: str, name: str, *, is_needed: bool = True) -> Any:
-    """Inductor is imported by the first compiled call, which is too late to wrap anything."""
-    is_used = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None)
-    if is_used and is_needed and module not in sys.modules:
-        importlib.import_module("torch._inductor.compile_fx")  # they import each other in a circle
-        importlib.import_module(module)
-    return getattr(sys.modules.get(module), name, None)
+def import_inductor() -> None:
+    """If the program compiles. Its first compiled call would, which is too late to wrap it."""
+    if getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None):
+        for module in (REGION_MODULE, GRAPH_MODULE)[: 1 + torch.cuda.is_available()]:
+            if module not in sys.modules:
+                with contextlib.suppress(ImportError):  # the table of hooks tells of it
+                    importlib.import_module("torch._inductor.compile_fx")  # they import in a circle
+                    importlib.import_module(module)
 
 
-def region_class() -> Any:
-    """The class of what Inductor makes of one graph, or None if nothing is compiled."""
-    return _inductor("torch._inductor.output_code", "CompiledFxGraph")
+def generated_modules() -> list[ModuleType]:
+    """All that Inductor has written and loaded. Those of regions have a ``call``."""
+    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+    return getattr(cache, "modules", [])
 
 
 def region_code(region: Any) -> tuple[str, list[ModuleType]]:
     """Its Python source, and the modules that were loaded from that."""
-    loaded = sys.modules["torch._inductor.codecache"].PyCodeCache.modules
+    loaded = generated_modules()
     return region.source_code, [each for each in loaded if each.key == region.cache_key]
 
 
@@ -64,14 +63,9 @@ def region_ops(region: Any) -> int:
     return int(region.inductor_post_grad_graph_str.count("= torch.ops."))
 
 
-def graph_manager_class() -> Any:
-    """The class whose ``_run`` gives a compiled function its CUDA graph, or None."""
-    return _inductor(GRAPH_MODULE, "CUDAGraphTreeManager", is_needed=torch.cuda.is_available())
-
-
-def run_without_graph(manager: Any, inputs: list[Any], function: Any) -> Any:
-    """As ``_run`` itself does with a function that it cannot record."""
-    return manager.ids_to_funcs[function].model(inputs)
+def run_without_graph(manager: Any, /, new_inputs: list[Any], function_id: Any) -> Any:
+    """As the graph manager's ``_run`` does with a function that it cannot record."""
+    return manager.ids_to_funcs[function_id].model(new_inputs)
 
 
 def in_graph_warmup() -> bool:
@@ -79,9 +73,9 @@ def in_graph_warmup() -> bool:
 
     That run allocates from the graph's pool, and Inductor raises if anything there outlives it.
     """
-    if (node := graph_warmup_class()) is None:
+    if (run := graph_warmup()) is None:
         return False
-    code = node.run.__code__
+    code = run.__code__
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
@@ -179,6 +173,8 @@ def under_dispatch_mode() -> bool:
 
 NoDispatchModes, NoTransforms = torch._C._DisableTorchDispatch, torch._C._DisableFuncTorch
 """Context managers that hide ops from dispatch modes, and from torch.func."""
+
+NoFunctionModes = torch._C.DisableTorchFunction
 
 
 def set_global_pre_hook(hook: Callable[..., None] | None) -> None:

@@ -154,15 +154,6 @@ def test_only_plain_tensors_have_local_data():
     assert [*seen, *map(torch_private.local_data, (x.to_sparse(), x.to("meta")))] == [None] * 3
 
 
-def test_checkpoint_looks_its_generator_up_at_each_call(monkeypatch):
-    module, name = torch_private.NON_REENTRANT_CHECKPOINT
-    original, calls = getattr(module, name), []
-    monkeypatch.setattr(module, name, lambda *args: calls.append(args) or original(*args))
-    x = torch.ones(1, requires_grad=True)
-    module.checkpoint(torch.sin, x, use_reentrant=False)
-    assert [(call[0], call[-1]) for call in calls] == [(torch.sin, x)]
-
-
 def test_a_global_hook_comes_and_goes():
     module, seen = torch.nn.Identity(), []
     torch_private.set_global_pre_hook(lambda module, args: seen.append(args))

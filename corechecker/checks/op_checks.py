@@ -16,7 +16,7 @@ from corechecker.checks.twin import twin
 from corechecker.checks.twin_schedule import TwinSchedule, run_seconds, size_of, twin_seconds
 from corechecker.intercept.layers import Locator, calling_modules, current_phase
 from corechecker.records.op_call import OpCall, tensors_in
-from corechecker.records.ops import FULL_NAMES, MATRIX_KINDS, OPS, OpKind
+from corechecker.records.ops import FULL_NAMES, INDUCTOR_GEMM, MATRIX_KINDS, OPS, OpKind
 
 _PRODUCTS = (OpKind.GEMM, OpKind.PRODUCT)
 _TWINNED = (*_PRODUCTS, OpKind.ATTENTION, OpKind.REPEATABLE, OpKind.CUSTOM)
@@ -93,7 +93,8 @@ class OpChecks:
 
     def run(self, op_call: OpCall) -> Any:
         op, kind = op_call.op, op_call.kind
-        certain = kind in _PRODUCTS and self._all_products
+        is_generated = op == INDUCTOR_GEMM and self._schedule.cycle > 0  # in place of checksums
+        certain = kind in _PRODUCTS and (self._all_products or is_generated)
         sampled = kind in _TWINNED and not certain and op not in self.waiting
         with self._lock:
             ordinal = self._ordinals[op]
@@ -109,11 +110,13 @@ class OpChecks:
             # Whether or not it gets a twin, because the name of its backward comes from here.
             mark = self._locator.mark(())
         if due and device is not None and self._is_ready(device):
-            result, checked = self._twin(op_call, device, mark)
+            result, checked = self._twin(op_call, device, mark, certain)
         else:
             result = op_call.run()
-        flops = op_call.flops(result)
         with self._lock:
+            if (flops := op_call.flops(result)) is None:
+                self.unknown_flops.add(op)
+                flops = 0
             if self._profiling:
                 read, written = size_of(op_call.inputs), size_of(tensors_in(result))
                 if kind is OpKind.CUSTOM:  # its twin copies the arguments twice
@@ -123,8 +126,7 @@ class OpChecks:
                     self.costs[op].append(twin_seconds(seconds, written))
                     self.gemms_before[op].append(len(self._gemms))
             sites = getattr(op_call, "sites", 1)
-            if is_custom := kind is OpKind.CUSTOM:
-                self.unknown_flops.add(op)
+            is_custom = kind is OpKind.CUSTOM
             if checked:
                 self.coverage.add("twin", op, flops, sites)
                 self.products += certain
@@ -154,12 +156,14 @@ class OpChecks:
         if not (self._recorder.running and self._recorder.note(op, flops, sites)):
             self.coverage.add("unchecked", op, flops, sites)
 
-    def _twin(self, op_call: OpCall, device: torch.device, mark: int | None) -> tuple[Any, bool]:
+    def _twin(
+        self, op_call: OpCall, device: torch.device, mark: int | None, certain: bool
+    ) -> tuple[Any, bool]:
         spec = op_call.rerun_spec()
         result, outcome = twin(
             replace(spec, placements=1) if op_call.op in self._immovable else spec
         )
-        if self._all_products and op_call.kind in _PRODUCTS and current_phase() == "forward":
+        if certain and current_phase() == "forward":
             assert mark is not None
             floats = (x for x in spec.outputs(result) if x.dtype in _FLOATS and x.numel())
             self._largest += [(mark, op_call.op, x.detach().amax()) for x in floats]

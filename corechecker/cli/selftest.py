@@ -6,14 +6,14 @@ from typing import Any
 
 import typer
 
-from corechecker.cli import terminal
+from corechecker.cli import hook_table, terminal
 from corechecker.devices import open_device
 from corechecker.diagnostics.selftest import run
 from corechecker.records.gemm import DTYPES
 
 
 def selftest(device: terminal.DeviceOption = "auto", as_json: terminal.JsonOption = False) -> None:
-    """Try the kernels: products match torch, replays agree, and a planted fault is repaired."""
+    """Try the kernels against torch and a planted fault, and the hooks into other libraries."""
     places = terminal.choose_devices(device)
     devices: list[dict[str, Any]] = []
     with terminal.progress_bar() as bar:
@@ -31,11 +31,15 @@ def selftest(device: terminal.DeviceOption = "auto", as_json: terminal.JsonOptio
                     "results": results,
                 }
             )
+    hooks = hook_table.try_all()
     passed = not any(result["failure"] for entry in devices for result in entry["results"])
+    passed &= not any(row.failed for row in hooks)
     if as_json:
-        summary = {"format": "corechecker-selftest", "version": 1, "passed": passed}
-        print(json.dumps({**summary, "devices": devices}, indent=1))
+        summary = {"format": "corechecker-selftest", "version": 2, "passed": passed}
+        rows = [row._asdict() for row in hooks]
+        print(json.dumps({**summary, "devices": devices, "hooks": rows}, indent=1))
     else:
+        hook_table.show(hooks)
         _show(devices, passed)
     raise typer.Exit(terminal.CLEAN if passed else terminal.COULD_NOT_CHECK)
 

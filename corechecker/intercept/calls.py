@@ -102,9 +102,9 @@ class Call:
             run=lambda _: self.run(), outputs=outputs, written=written, generator=generator
         )
 
-    def flops(self, result: Any) -> int:
+    def flops(self, result: Any) -> int | None:
         if not self.of.is_matrix_op:
-            return 0
+            return None if self.of.kind is OpKind.CUSTOM else 0
         if self.of.kind is OpKind.ATTENTION or "flash_attn" in self.op:
             return attention.flops(self.op, self._named())
         inputs, outputs = self.inputs, tensors_in(result)

@@ -7,15 +7,17 @@ whose calls are only listed.
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from corechecker.intercept import attention
-from corechecker.intercept.hooks import Hooks, Router
+from corechecker.intercept.hooks import Check, Function, Hook, Router
 from corechecker.records.ops import FLASH_NAMESPACE
+
+INTERFACE = "flash_attn.cute.interface"
+VERSION_4 = {phase: f"flash_attn_4::{phase}" for phase in ("fwd", "bwd")}
 
 _OPS = ("fwd", "bwd", "varlen_fwd", "varlen_bwd", "fwd_kvcache")
 
@@ -34,32 +36,24 @@ def _ops_in(namespaces: tuple[str, ...]) -> list[str]:
     ]
 
 
-class FlashAttention4Hooks(Hooks):
-    def install(self, router: Router) -> None:
-        for phase in ("fwd", "bwd"):
-            listed = functools.partial(self._listed, router, f"flash_attn_4::{phase}")
-            for module in _interfaces(len(sys.modules)):
-                self.wrap(module, f"_flash_attn_{phase}", listed)
-            # Transformer Engine's context parallelism calls them by names of its own.
-            self.wrap(sys.modules.get(_TE_BACKENDS), f"_flash_attn_{phase}_v4", listed)
-
-    def _listed(self, router: Router, op: str, function: Callable[..., Any]) -> Any:
-        names = list(inspect.signature(function).parameters)
-
-        @functools.wraps(function)  # with its attributes, where it keeps its compiled kernels
-        def listed(*args: Any, **kwargs: Any) -> Any:
-            named = dict(zip(names, args, strict=False)) | kwargs
-            router.list_unchecked(op, attention.flops(op, named))
-            return function(*args, **kwargs)
-
-        return torch.compiler.disable(listed)
+def hooks() -> Iterator[Hook]:
+    for phase, op in VERSION_4.items():
+        check, wrapper = Check(op, counts_flops=True), functools.partial(_listed, op)
+        for name, module in list(sys.modules.items()):  # with the builds on the hub
+            if name.endswith(".interface") and "_flash_attn_fwd" in getattr(module, "__dict__", ()):
+                yield Hook(check, name, f"_flash_attn_{phase}", wrapper)
+        # Transformer Engine's context parallelism calls them by names of its own, if it has them.
+        if getattr(sys.modules.get(_TE_BACKENDS), alias := f"_flash_attn_{phase}_v4", None):
+            yield Hook(check, _TE_BACKENDS, alias, wrapper)
 
 
-@functools.lru_cache(maxsize=1)
-def _interfaces(modules: int) -> list[ModuleType]:
-    """flash_attn.cute.interface and its hub builds. The search is repeated only after an import."""
-    return [
-        module
-        for name, module in list(sys.modules.items())
-        if name.endswith(".interface") and "_flash_attn_fwd" in getattr(module, "__dict__", ())
-    ]
+def _listed(op: str, router: Router, function: Function) -> Any:
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)  # with its attributes, where it keeps its compiled kernels
+    def listed(*args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(names, args, strict=False)) | kwargs
+        router.list_unchecked(op, attention.flops(op, named))
+        return function(*args, **kwargs)
+
+    return torch.compiler.disable(listed)

@@ -1,36 +1,21 @@
 """Lets the router see the kernels that torch.compile generates, with no recompilation.
 
 A compiled region is a Python module that calls its kernels by name, so they can be wrapped there.
-What it leaves to torch, such as GEMMs, attention and collectives, is seen as in eager code.
+What it leaves to torch, such as most GEMMs, attention and collectives, is seen as in eager code.
 """
 
 import functools
 import math
-import re
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from corechecker import torch_private
-from corechecker.intercept.hooks import Hooks, Router
+from corechecker.intercept.hooks import SILENT, Check, Function, Router
+from corechecker.intercept.inductor_source import Kernel, kernels_in
 from corechecker.intercept.kernel_call import KernelCall
-from corechecker.records.ops import INDUCTOR
+from corechecker.records.ops import INDUCTOR, INDUCTOR_GEMM, OpKind
 
-_DEFINITION = re.compile(
-    r"^(\w+) = async_compile\.(\w+)\((.*?)'''(.*?)'''", re.MULTILINE | re.DOTALL
-)
-_IN_ANY_ORDER = re.compile(
-    r"tl\.atomic_|\batomic_add(_vec)?[(<]|omp atomic|lookback|grid_barrier"
-    # A store whose place depends on data, so that two may meet: in Triton, and in C++.
-    r"|tl\.store\(.*\btmp\d.*\btmp\d|out_ptr\d+\[[^]]*\btmp\d"
-    r"|(?<!tl)\.store\(\w*out_ptr\d+ \+.*\btmp\d"
-)
-
-
-class Kernel(NamedTuple):
-    op: str
-    read_only: frozenset[int]
-    repeats: bool
+CHECK = Check("torch.compile's kernels", counts_flops=True)
 
 
 class _Thread(threading.local):
@@ -38,84 +23,86 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_runs = [0]  # of all regions, on all threads
 
 
 def in_region() -> bool:
     return _thread.regions > 0
 
 
-class InductorHooks(Hooks):
+class Watch:
+    """Proves the hook on the program's own regions, since a probe would take seconds to compile.
+
+    torch compiles a region only to run it, so the hook must fire in the step that loads one.
+    """
+
     def __init__(self) -> None:
-        super().__init__()
-        self._regions: dict[int, tuple[object, bool]] = {}  # and whether its kernels are wrapped
+        self._has_missed = False
+        self.begin()
 
-    def install(self, router: Router) -> None:
-        self.wrap(torch_private.region_class(), "__call__", functools.partial(self._region, router))
+    def begin(self) -> None:
+        self._runs, self._loaded = _runs[0], len(torch_private.generated_modules())
 
-    def remove(self) -> None:
-        super().remove()
-        self._regions.clear()
+    def failures(self) -> dict[Check, str]:
+        """A miss stands until the hook fires."""
+        new = torch_private.generated_modules()[self._loaded :]
+        self._has_missed |= any(hasattr(module, "call") for module in new)
+        self._has_missed &= self._runs == _runs[0]
+        why = f"{SILENT} for what was compiled in the step. Call torch.compile before the step"
+        return {CHECK: why} if self._has_missed else {}
 
-    def _region(self, router: Router, call: Callable[..., Any]) -> Callable[..., Any]:
-        def run(region: Any, inputs: Any) -> Any:
-            if not router.active:
-                return call(region, inputs)
-            if id(region) not in self._regions:
-                self._regions[id(region)] = region, self._wrap_kernels(router, region)
-            if not self._regions[id(region)][1]:
-                router.list_unchecked(INDUCTOR, None, torch_private.region_ops(region))
-            _thread.regions += 1
-            try:
-                return call(region, inputs)
-            finally:
-                _thread.regions -= 1
 
-        torch_private.never_compile(run)
-        return run
+def region(router: Router, call: Function) -> Function:
+    known: dict[int, tuple[object, int]] = {}  # with its ops, if they are out of reach
 
-    def _wrap_kernels(self, router: Router, region: Any) -> bool:
-        """Returns False if they are out of reach, as behind a wrapper that is in C++ too."""
-        source, modules = torch_private.region_code(region)
+    def run(region: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _runs[0] += 1
+        if not router.active:
+            return call(region, *args, **kwargs)
+        if id(region) not in known:
+            known[id(region)] = region, _wrap_kernels(router, region)
+        if sites := known[id(region)][1]:
+            router.list_unchecked(INDUCTOR, None, sites)
+        _thread.regions += 1
+        try:
+            return call(region, *args, **kwargs)
+        finally:
+            _thread.regions -= 1
+
+    torch_private.never_compile(run)
+    return run
+
+
+def _wrap_kernels(router: Router, region: Any) -> int:
+    """Returns 0, or its ops if they are out of reach, as behind a wrapper that is in C++ too."""
+    try:
+        (source, modules), ops = torch_private.region_code(region), torch_private.region_ops(region)
         kernels, calls = kernels_in(source)
-        # Fusion must not make the ops that have no check seem fewer.
-        sites = math.ceil(torch_private.region_ops(region) / max(1, calls))
-        for module in modules:
-            for name, kernel in kernels.items():
-                wrapper = functools.partial(_routed, router, kernel, max(1, sites))
-                if hasattr(compiled := getattr(module, name, None), "run"):
-                    self.wrap(compiled, "run", wrapper)
-                else:
-                    self.wrap(module, name, wrapper)
-        return bool(modules) and "CppWrapperCodeCache" not in source
+    except (AttributeError, SyntaxError):
+        return 1
+    if not modules or "CppWrapperCodeCache" in source:
+        return max(1, ops)
+    # Fusion must not make the ops that have no check seem fewer.
+    sites = max(1, math.ceil(ops / max(1, calls)))
+    for module in modules:
+        for name, kernel in kernels.items():
+            wrapper = functools.partial(_routed, router, kernel, sites)
+            if hasattr(compiled := getattr(module, name, None), "run"):
+                router.patches.wrap(compiled, "run", wrapper)
+            else:
+                router.patches.wrap(module, name, wrapper)
+    return 0
 
 
-def _routed(
-    router: Router, kernel: Kernel, sites: int, launch: Callable[..., Any]
-) -> Callable[..., Any]:
+def _routed(router: Router, kernel: Kernel, sites: int, launch: Function) -> Function:
     op, read_only, repeats = kernel.op, kernel.read_only, kernel.repeats.__bool__
+    kind, sites = (OpKind.PRODUCT, 1) if op == INDUCTOR_GEMM else (OpKind.CUSTOM, sites)
 
     def routed(*args: Any, **kwargs: Any) -> Any:
         if not router.active:
             return launch(*args, **kwargs)
-        return router.run_kernel(KernelCall(op, launch, args, kwargs, repeats, read_only, sites))
+        flops = functools.partial(kernel.flops, args)
+        call = KernelCall(op, launch, args, kwargs, repeats, flops, read_only, sites, kind)
+        return router.run_kernel(call)
 
     return routed
-
-
-@functools.lru_cache(maxsize=256)
-def kernels_in(source: str) -> tuple[dict[str, Kernel], int]:
-    """A region's kernels by name, and how many calls of them it has."""
-    kernels = {}
-    for name, language, head, body in _DEFINITION.findall(source):
-        op, repeats, read_only = INDUCTOR, not _IN_ANY_ORDER.search(body), []
-        if language == "cpp_pybinding":
-            read_only = [each.startswith("const ") for each in re.findall(r"'([^']+)'", head)]
-        elif "user_autotune" in body:  # only its IR could vouch for it, and Inductor keeps none
-            op, repeats = f"triton::{re.sub(r'_[0-9]+$', '', name)}", False
-        elif language == "triton" and (names := re.search(rf"def {name}\((.*)\):", body)):
-            read_only = [each.strip().startswith("in_ptr") for each in names[1].split(",")]
-        else:
-            repeats = False
-        kernels[name] = Kernel(op, frozenset(i for i, it in enumerate(read_only) if it), repeats)
-    called = re.findall(r"^ +(\w+)(?:\.run)?\(", source, re.MULTILINE)
-    return kernels, sum(name in kernels for name in called)

@@ -7,7 +7,7 @@ its first run gets the real arguments, and they are never put back. Later runs w
 import copy
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ Storages = dict[int, torch.UntypedStorage]
 
 @dataclass(slots=True)
 class KernelCall:
-    kind: ClassVar[OpKind] = OpKind.CUSTOM
     op: str
     launch: Callable[..., Any]
     args: tuple[Any, ...]
@@ -30,11 +29,16 @@ class KernelCall:
     """Whether it gives the same bits each time, and reaches only its arguments. A launch may be
     what shows that it does not."""
 
+    flops: Callable[[Any], int | None]
+    """Of its matrix products, once it has run. None if they are unknown."""
+
     read_only: Collection[int] = ()
     """The places of the arguments that it is known not to write."""
 
     sites: int = 1
     """How many ops it stands for."""
+
+    kind: OpKind = OpKind.CUSTOM
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -52,9 +56,6 @@ class KernelCall:
     def rerun_spec(self) -> RerunSpec:
         runs = _Runs(self)
         return RerunSpec(run=runs.run, outputs=lambda _: runs.outputs, may_repeat=runs.may_repeat)
-
-    def flops(self, result: Any) -> int:
-        return 0
 
 
 class _Runs:

@@ -75,7 +75,7 @@ class _Override:
             finally:
                 _thread.running = None
 
-        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
             if _thread.inside:
                 if _thread.running is not None:
                     callers.add(_thread.running)
@@ -212,7 +212,7 @@ def on_this_thread(handlers: Mapping[str, Callable[[Callable[[], Any]], Any]]) -
     """
     thread = threading.get_ident()
 
-    def kernel(handler: Any, previous: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(handler: Any, previous: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(previous.call_boxed, keyset, *args, **kwargs)
         return handler(run) if threading.get_ident() == thread else run()
 

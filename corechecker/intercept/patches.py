@@ -13,7 +13,10 @@ class Patches:
         self._patched: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> Self:
-        """Replaces ``owner.name`` by ``wrapper(owner.name)``, if it exists and is not wrapped."""
+        """Replaces ``owner.name`` by ``wrapper(owner.name)``, if it exists and is not wrapped.
+
+        Give the name a row in ``table.py``, which is what reports one that is gone.
+        """
         if (id(owner), name) not in self._patched and getattr(owner, name, None) is not None:
             original, ours = vars(owner).get(name, _INHERITED), wrapper(getattr(owner, name))
             self._patched[id(owner), name] = owner, original, ours

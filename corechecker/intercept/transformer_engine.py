@@ -5,11 +5,12 @@ there. The router puts the hooks in and takes them out.
 """
 
 import functools
+import inspect
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from corechecker.errors import CheckError
 from corechecker.intercept.attention import FIXED, PACKED, SDPA, Axes, gradient_slack
-from corechecker.intercept.hooks import Hooks, Router
+from corechecker.intercept.hooks import Check, Hook, Router
 from corechecker.records.ops import OpKind
 
 PACKAGE, NATIVE = "transformer_engine", "transformer_engine_torch"
@@ -39,7 +40,7 @@ class _Call(NamedTuple):
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
-    def unchecked(self, why: str = "", flops: int = 0) -> Any:
+    def unchecked(self, why: str = "", flops: int | None = None) -> Any:
         self.router.list_unchecked(f"{self.op} ({why})" if why else self.op, flops)
         return self.run()
 
@@ -146,16 +147,16 @@ def _grouped_gemm(call: _Call) -> Any:
 
 
 def _grouped_tensor_gemm(call: _Call) -> Any:
-    """The groups' sizes are on the device, so their FLOPs are not counted."""
+    """The groups' sizes are on the device, so their FLOPs are unknown."""
     out = call.args[4]
     if not isinstance(out, list):
         out = [out.rowwise_data if getattr(out, "quantizer", True) is None else None]
     if not all(map(_is_plain, out)):
         return call.unchecked("quantized output")
-    return _twinned_in_place(call, out, 0)
+    return _twinned_in_place(call, out, None)
 
 
-def _twinned_in_place(call: _Call, outs: Iterable[Tensor], flops: int) -> Any:
+def _twinned_in_place(call: _Call, outs: Iterable[Tensor], flops: int | None) -> Any:
     """What such a function returns is one of its arguments, and may be an input."""
     if not (written := [x for x in outs if x.numel()]):
         return call.run()
@@ -218,7 +219,8 @@ def _other(call: _Call) -> Any:
     given = (*call.args, *call.kwargs.values())
     firsts = (x[0] if isinstance(x, list) and x else x for x in given)
     computes = any(isinstance(x, Tensor) or hasattr(x, "get_data_tensors") for x in firsts)
-    return call.unchecked() if computes else call.run()
+    multiplies = "gemm" in call.op or "fused_attn" in call.op
+    return call.unchecked(flops=None if multiplies else 0) if computes else call.run()
 
 
 def _is_plain(x: object) -> bool:
@@ -243,34 +245,34 @@ _HANDLERS: dict[str, Callable[[_Call], Any]] = {
 }
 
 
-class TransformerEngineHooks(Hooks):
-    def install(self, router: Router) -> None:
-        native = sys.modules.get(NATIVE)
-        if self._patched or native is None or PACKAGE not in sys.modules:
-            return
-        functions = {
-            name: function
-            for name, function in vars(native).items()
-            if isinstance(function, BuiltinFunctionType | FunctionType)
-            and not name.startswith(("_", "get_"))
-        }
-        # A few of its modules import native functions by name.
-        for module in (native, *_python_layer()):
+_wrappers: set[Callable[..., Any]] = set()
+
+
+def hooks() -> Iterator[Hook]:
+    """One for each native function, and for each module that has imported one by name."""
+    if (native := sys.modules.get(NATIVE)) is None or PACKAGE not in sys.modules:
+        return
+    functions = {
+        name: function
+        for name, function in vars(native).items()
+        if isinstance(function, BuiltinFunctionType | FunctionType)
+        and not name.startswith(("_", "get_"))
+    }
+    for path, module in list(sys.modules.items()):
+        if module and (module is native or path.startswith(f"{PACKAGE}.")):
             for name in vars(module).keys() & functions:
-                if vars(module)[name] is (function := functions[name]):
-                    misfit = _misfit(name, function)
-                    self.wrap(module, name, functools.partial(_hook, router, name, misfit))
-
-
-def _python_layer() -> Iterable[ModuleType]:
-    return [m for name, m in list(sys.modules.items()) if m and name.startswith(f"{PACKAGE}.")]
+                if inspect.unwrap(vars(module)[name]) is inspect.unwrap(functions[name]):
+                    wrapper = functools.partial(_hook, name, _misfit(name, functions[name]))
+                    yield Hook(Check(f"te::{name}", counts_flops=True), path, name, wrapper)
 
 
 @functools.cache
 def _hook(
-    router: Router, name: str, misfit: str | None, function: Callable[..., Any]
+    name: str, misfit: str | None, router: Router, function: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Wraps a native function. A module that is imported meanwhile may keep the wrapper."""
+    if function in _wrappers:
+        return function
     op = f"te::{name}".replace("attn_fwd", "attn_forward").replace("attn_bwd", "attn_backward")
     handler = _HANDLERS.get(name, _other)
 
@@ -283,6 +285,7 @@ def _hook(
         return handler(_Call(router, op, function, args, kwargs))
 
     untraced: Callable[..., Any] = torch.compiler.disable(hook)
+    _wrappers.add(untraced)
     return untraced
 
 

@@ -1,18 +1,16 @@
-"""Lets the router see users' Triton kernels, and tells which of them may run twice.
+"""Lets the router see users' Triton kernels, and tells which may run twice and which multiply.
 
 That is read off the kernel's Triton IR, which has all that it calls. The interpreter makes none, so
 there the first run is watched: a second one, from the same arguments, does no more.
 """
 
-import functools
+import operator
 import re
-import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from corechecker import torch_private
-from corechecker.intercept.hooks import Hooks, Router
+from corechecker.intercept.hooks import Function, Router
 from corechecker.intercept.kernel_call import KernelCall
 from corechecker.intercept.overrides import bypassed
 
@@ -22,62 +20,73 @@ _EFFECTS = re.compile(
     # Assembly is pure only by its author's word. This kind touches memory or asks where it runs.
     r'|inline_asm "[^"]*(\b(st|ld|atom|red|multimem|cp)\.|%(n?smid|n?warpid|clock|globaltimer))'
 )
-_INTERPRETED_EFFECTS = ("atomic_rmw", "atomic_cas", "int_to_ptr", "print")
+_PRODUCT = re.compile(r"\btt\.dot")
+INTERPRETED_EFFECTS = ("atomic_rmw", "atomic_cas", "int_to_ptr", "print")
+INTERPRETED_PRODUCTS = ("dot",)
 
-_run_once: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
-_compiled: dict[str, bool] = {}  # by the kernel's hash, whether it has effects
+
+class Traits(NamedTuple):
+    has_effects: bool
+    """It may give other bits another time, or reach memory that is not an argument's."""
+
+    multiplies: bool
 
 
-class TritonHooks(Hooks):
-    def __init__(self) -> None:
-        super().__init__()
-        self._effects = 0  # that the interpreter has had
+_run_once: "weakref.WeakSet[Function]" = weakref.WeakSet()
+_multiplying: "weakref.WeakSet[Function]" = weakref.WeakSet()
+_compiled: dict[str, Traits] = {}  # by the kernel's hash
+_interpreted = [0, 0]  # the effects and the products that the interpreter has had
 
-    def install(self, router: Router) -> None:
-        jit, interpreter, autotuner = (
-            sys.modules.get(f"triton.runtime.{name}")
-            for name in ("jit", "interpreter", "autotuner")
-        )
-        routed = functools.partial(self._routed, router)
-        self.wrap(getattr(jit, "JITFunction", None), "run", routed)
-        self.wrap(getattr(interpreter, "InterpretedFunction", None), "run", routed)
-        self.wrap(getattr(autotuner, "Autotuner", None), "_bench", bypassed())
-        for name in _INTERPRETED_EFFECTS if interpreter else ():
-            self.wrap(
-                getattr(interpreter, "InterpreterBuilder", None), f"create_{name}", self._noted
+
+def routed(router: Router, run: Function) -> Function:
+    def routing(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        function = kernel.fn
+        if warmup or not router.active or function.__module__.startswith("corechecker."):
+            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            before = tuple(_interpreted)
+            compiled = run(kernel, *args, grid=grid, warmup=False, **kwargs)
+            has_effects, multiplies = (
+                map(operator.ne, before, _interpreted) if compiled is None else traits(compiled)
             )
+            if has_effects:
+                _run_once.add(function)
+            if multiplies:
+                _multiplying.add(function)
+            return compiled
 
-    def _routed(self, router: Router, run: Callable[..., Any]) -> Callable[..., Any]:
-        def routed(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-            function = kernel.fn
-            if warmup or not router.active or function.__module__.startswith("corechecker."):
-                return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        return router.run_kernel(
+            KernelCall(
+                f"triton::{function.__name__}",
+                launch,
+                args,
+                kwargs,
+                repeats=lambda: function not in _run_once,
+                flops=lambda _: None if function in _multiplying else 0,
+            )
+        )
 
-            def launch(*args: Any, **kwargs: Any) -> Any:
-                before = self._effects
-                compiled = run(kernel, *args, grid=grid, warmup=False, **kwargs)
-                if self._effects != before or (compiled is not None and has_effects(compiled)):
-                    _run_once.add(function)
-                return compiled
-
-            op = f"triton::{function.__name__}"
-            call = KernelCall(op, launch, args, kwargs, lambda: function not in _run_once)
-            return router.run_kernel(call)
-
-        torch_private.never_compile(routed)
-        return routed
-
-    def _noted(self, create: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            self._effects += 1
-            return create(*args, **kwargs)
-
-        return noted
+    torch_private.never_compile(routing)
+    return routing
 
 
-def has_effects(compiled: Any) -> bool:
-    """Whether it may give other bits another time, or reach memory that is not an argument's."""
+def unseen(router: Router, bench: Function) -> Function:
+    """An autotuner's trials are left alone."""
+    return bypassed()(bench)
+
+
+def noted(op: str, router: Router, create: Function) -> Function:
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        _interpreted[op in INTERPRETED_PRODUCTS] += 1
+        return create(*args, **kwargs)
+
+    return noting
+
+
+def traits(compiled: Any) -> Traits:
     if (known := _compiled.get(compiled.hash)) is None:
         ir = compiled.asm.get("ttir")
-        known = _compiled[compiled.hash] = ir is None or bool(_EFFECTS.search(ir))
+        found = (ir is None or bool(each.search(ir)) for each in (_EFFECTS, _PRODUCT))
+        known = _compiled[compiled.hash] = Traits(*found)
     return known

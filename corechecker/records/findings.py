@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,6 +103,15 @@ class Report:
 def checked_share(coverage: Mapping[str, Mapping[str, float]]) -> float:
     """The share of matrix FLOPs that had any check. With no FLOPs, none was left out."""
     return 1 - coverage.get("flops", {}).get("unchecked", 0)
+
+
+def proven_share(
+    coverage: Mapping[str, Mapping[str, float]],
+    unchecked: Collection[str],
+    unknown_flops: Iterable[str],
+) -> float:
+    """What ``min_coverage`` is held against. Unchecked work of unknown size may be nearly all."""
+    return 0 if any(op in unchecked for op in unknown_flops) else checked_share(coverage)
 
 
 def count(findings: Iterable[Finding]) -> dict[str, dict[str, int]]:

@@ -74,8 +74,9 @@ class OpCall(Protocol):
 
     def rerun_spec(self) -> RerunSpec: ...
 
-    def flops(self, result: Any) -> int:
-        """Of its matrix products."""
+    @property
+    def flops(self) -> Callable[[Any], int | None]:
+        """Takes its result, and counts its matrix products. None if they are unknown."""
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,12 @@ class ExtensionCall:
     inputs: list[Tensor]
     run: Callable[[], Any]
     spec: RerunSpec
-    size: int
+    size: int | None
 
     def rerun_spec(self) -> RerunSpec:
         return self.spec
 
-    def flops(self, result: Any) -> int:
+    def flops(self, result: Any) -> int | None:
         return self.size
 
 

@@ -11,7 +11,7 @@ class OpKind(enum.Enum):
     OPAQUE = enum.auto()  # it multiplies matrices, and no check fits it
     REPEATABLE = enum.auto()  # any other op that repeats bit for bit
     UNREPEATABLE = enum.auto()  # it may add or choose in any order
-    CUSTOM = enum.auto()  # a library's or a compiler's: it may do anything, and FLOPs are unknown
+    CUSTOM = enum.auto()  # a library's or a compiler's: it may do anything
     COUNTED = enum.auto()  # it has effects that its schema hides, or no promise that it repeats
 
     __hash__ = object.__hash__  # an Enum's own runs in Python, and each op's kind is looked up
@@ -22,6 +22,9 @@ MATRIX_KINDS = frozenset({OpKind.GEMM, OpKind.PRODUCT, OpKind.ATTENTION, OpKind.
 
 INDUCTOR, CUDA_GRAPH = "inductor", "cuda_graph"
 """What reports call a kernel that torch.compile has generated, and the replay of a graph."""
+
+INDUCTOR_GEMM, INDUCTOR_TEMPLATE = f"{INDUCTOR}::gemm", f"{INDUCTOR}::template"
+"""A generated GEMM, and any other generated kernel that multiplies matrices."""
 
 FLASH_NAMESPACE = re.compile(r"flash_attn_3|_\w*flash_attn\w*")
 """A build on Hugging Face's hub has one of its own, such as _vllm_flash_attn3_cuda_9aa33c0."""

@@ -12,8 +12,17 @@ class Cautions:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._told_non_finite = self._told_partly = False
+        self._told_hooks: set[str] = set()
 
     def step_ended(self, result: StepResult) -> None:
+        for check in sorted(result.failed_hooks.keys() - self._told_hooks):
+            self._told_hooks.add(check)
+            messages.warn(
+                f"corechecker cannot check {check}: its hook {result.failed_hooks[check]}. "
+                "The report lists that as unchecked. `corechecker selftest` tries every hook; "
+                "if it fails there too, upgrade corechecker or go back to an earlier release of "
+                "that library."
+            )
         if result.unseen_attention:
             messages.warn(
                 f"The model is set up for {result.unseen_attention!r}, but corechecker saw no "

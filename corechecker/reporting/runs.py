@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from corechecker.records.findings import MIN_COVERAGE, Report, checked_share
+from corechecker.records.findings import MIN_COVERAGE, Report, checked_share, proven_share
 from corechecker.reporting import messages
 from corechecker.reporting.events import Event
 from corechecker.reporting.timeline import Timeline
@@ -86,7 +86,8 @@ class Run:
     ) -> "Run":
         partly, after = report.steps_partly_checked, report.steps_after_last_check
         if min_coverage is not None:  # it has only the coverage of all steps together
-            partly = report.steps_checked if checked_share(report.coverage) < min_coverage else 0
+            share = proven_share(report.coverage, report.unchecked, report.unknown_flops)
+            partly = report.steps_checked if share < min_coverage else 0
         return cls(
             id=digest,
             source=source,
@@ -122,11 +123,13 @@ class Run:
             self.unchecked.update(event["unchecked"])
         if event["unknown_flops"]:
             self.unknown_flops = sorted({*self.unknown_flops, *event["unknown_flops"]})
+        unknown = event["unknown_flops"] or ()
+        proven = proven_share(event["coverage"], event["unchecked"] or (), unknown)
         if is_inference := event["event"] == "inference":
             self.inferences_checked += event["checked"]
             partly = event["partly_checked"]
             if min_coverage is not None:
-                partly = checked_share(event["coverage"]) < min_coverage
+                partly = proven < min_coverage
             self.inferences_partly_checked += bool(
                 partly or event["non_finite"] or event["problem"]
             )
@@ -138,7 +141,7 @@ class Run:
             self.steps_at_last_check = self.steps
             share = checked_share(event["coverage"])
             if min_coverage is not None:
-                self.steps_partly_checked += share < min_coverage
+                self.steps_partly_checked += proven < min_coverage
             elif "min_coverage" not in self.options:  # under that, such a step has a problem
                 # Earlier releases did not say, and they logged the share all the same.
                 self.steps_partly_checked += event["partly_checked"] or share < MIN_COVERAGE

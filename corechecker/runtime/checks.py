@@ -19,10 +19,10 @@ from corechecker.checks.twin_schedule import TwinSchedule
 from corechecker.devices import open_device
 from corechecker.diagnostics.evidence import Collector
 from corechecker.distributed import this_rank
-from corechecker.intercept import custom_ops
+from corechecker.intercept import custom_ops, inductor
 from corechecker.intercept.overrides import bypassed
 from corechecker.options import Options
-from corechecker.records.findings import checked_share
+from corechecker.records.findings import checked_share, proven_share
 from corechecker.runtime.attribution import Attributor, FaultHistory
 from corechecker.runtime.device_registry import DeviceRegistry
 from corechecker.runtime.router import ROUTER
@@ -57,6 +57,8 @@ class Checks:
         self.unknown_flops: set[str] = set()
         self.simulated = self.gpu(model) is None
         self._coverage = Coverage()
+        self._regions = inductor.Watch()
+        ROUTER.retry_hooks()
 
     def gpu(self, model: nn.Module) -> torch.device | None:
         """The GPU that the model computes on, even if its parameters are offloaded to the CPU."""
@@ -79,6 +81,7 @@ class Checks:
 
     def begin(self, attributor: Attributor) -> CheckedStep:
         ROUTER.keeps_vendor = self.options.gemm == "vendor"
+        self._regions.begin()
         if attributor.result.inference:
             self.inference_twins.advance()
         else:
@@ -96,6 +99,7 @@ class Checks:
     def conclude(self, step: CheckedStep, *, interrupted: bool) -> None:
         """Waits for the devices, and fills in the step's result."""
         result, schedule = step.attributor.result, step.twin_schedule
+        self._list_failed_hooks(step)
         try:
             with bypassed():
                 step.conclude(interrupted)
@@ -118,16 +122,31 @@ class Checks:
         for coverage in (own, self._coverage):
             coverage.merge(step.op_checks.coverage, sites=schedule.is_profiling)
         result.coverage = own.shares()
-        share = checked_share(result.coverage)
-        result.partly_checked = share < self.options.least_share
-        if result.partly_checked and self.options.min_coverage is not None:
-            result.problems.append(
-                f"{share:.3g} of its matrix FLOPs had a check, and min_coverage is "
-                f"{self.options.min_coverage}. These had none: {step.unchecked_ops}. "
-                "Lower min_coverage, or pass twins=1.0 to run twice all that can be."
-            )
+        self._judge_coverage(step)
         if self.devices:
             self.simulated = any(device.simulated for device in self.devices.values())
+
+    def _list_failed_hooks(self, step: CheckedStep) -> None:
+        failed = self._regions.failures()
+        failed |= ROUTER.failed_hooks(checkpoints=step.observes_checkpoints)
+        for check, why in failed.items():
+            step.attributor.result.failed_hooks[check.name] = why
+            step.op_checks.leave(f"{check.name} (no hook)", None if check.counts_flops else 0)
+
+    def _judge_coverage(self, step: CheckedStep) -> None:
+        result, unchecked = step.attributor.result, step.op_checks.unchecked
+        share, least = checked_share(result.coverage), self.options.min_coverage
+        if least is None:
+            result.partly_checked = share < self.options.least_share
+        elif proven_share(result.coverage, unchecked, result.unknown_flops) < least:
+            result.partly_checked = True
+            unknown = ", ".join(op for op in result.unknown_flops if op in unchecked)
+            result.problems.append(
+                f"{'an unknown share' if unknown else f'{share:.3g}'} of its matrix FLOPs had a "
+                f"check, and min_coverage is {least}. These had none: {step.unchecked_ops}. "
+                + (f"The FLOPs of {unknown} are unknown. Drop" if unknown else "Lower")
+                + " min_coverage, or pass twins=1.0 to run twice all that can be."
+            )
 
     @contextlib.contextmanager
     def strictly(self, model: nn.Module) -> Iterator[Recorder]:

@@ -15,13 +15,22 @@ from corechecker.intercept.attention import BACKWARD
 from corechecker.records.fault import ATTENTION_BACKWARD, ATTENTION_FORWARD, ArmedFault
 from corechecker.records.gemm import PRECISIONS
 from corechecker.records.op_call import OpCall, RerunSpec
-from corechecker.records.ops import OPS, OpKind, short_name
+from corechecker.records.ops import (
+    INDUCTOR,
+    INDUCTOR_GEMM,
+    INDUCTOR_TEMPLATE,
+    OPS,
+    OpKind,
+    short_name,
+)
 
 TILE = (128, 256)
 
 
 def _names(op: str, kind: OpKind) -> tuple[str, ...]:
     """What a Fault may call an op."""
+    if op in (INDUCTOR_GEMM, INDUCTOR_TEMPLATE):
+        return op, INDUCTOR
     if kind is not OpKind.ATTENTION:
         return (op,)
     return op, ATTENTION_BACKWARD if op.endswith(BACKWARD) else ATTENTION_FORWARD
@@ -121,5 +130,5 @@ class FaultyCall:
 
         return dataclasses.replace(healthy, run=run)
 
-    def flops(self, result: Any) -> int:
+    def flops(self, result: Any) -> int | None:
         return self._op_call.flops(result)

@@ -55,6 +55,7 @@ class StepResult:
     # This rank's alone.
     idle: str | None = None  # if it had nothing to check, the problem should no other rank have
     unknown_flops: list[str] = field(default_factory=list)  # the ops that coverage leaves out
+    failed_hooks: dict[str, str] = field(default_factory=dict)  # by the check that needs each
     unseen_attention: str | None = None  # a fused kind that the model should have run
     first_non_finite: tuple[str, str | None] | None = None  # the op and its layer
     coverage: dict[str, dict[str, float]] = field(default_factory=dict)

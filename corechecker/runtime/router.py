@@ -13,18 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from corechecker.intercept import custom_ops, flash_attn
-from corechecker.intercept.activation_checkpoint import CheckpointPatches, Function, Observer
+from corechecker import torch_private
+from corechecker.intercept import custom_ops, flash_attn, table
 from corechecker.intercept.calls import Call
-from corechecker.intercept.cuda_graphs import GraphHooks
-from corechecker.intercept.hooks import Hooks
-from corechecker.intercept.inductor import InductorHooks
+from corechecker.intercept.cuda_graphs import is_making_graph
+from corechecker.intercept.hooks import Check, Function, Hooks, Observer
 from corechecker.intercept.kernel_call import KernelCall
 from corechecker.intercept.layers import current_phase
 from corechecker.intercept.operands import READERS, NoProduct
 from corechecker.intercept.overrides import KEYS, Overrides, bypassed, is_bypassed
-from corechecker.intercept.transformer_engine import TransformerEngineHooks
-from corechecker.intercept.triton_kernels import TritonHooks
 from corechecker.records.fault import SAVED, ArmedFault
 from corechecker.records.op_call import (
     ExtensionCall,
@@ -47,15 +44,10 @@ _ALWAYS = frozenset((name, key) for name in OPS if OPS[name] in MATRIX_KINDS for
 class _Router:
     def __init__(self) -> None:
         self._overrides = Overrides(mm=self._mm, gemms=self._multiply, others=self._run_op)
-        self._checkpoints = CheckpointPatches(self._observe)
-        self._graphs = GraphHooks()
-        self.hooks: list[Hooks] = [
-            self._graphs,
-            TransformerEngineHooks(),
-            flash_attn.FlashAttention4Hooks(),
-            TritonHooks(),
-            InductorHooks(),
-        ]
+        self._checkpoints, self._hooks = Hooks(lambda: table.CHECKPOINTS), Hooks(table.others)
+        self.patches = self._hooks.patches
+        """For what a hook wraps while it runs. They are removed with the hooks."""
+
         self.forget()
 
     def forget(self) -> None:
@@ -89,7 +81,7 @@ class _Router:
         *,
         kind: OpKind = OpKind.PRODUCT,
         written: Sequence[torch.Tensor] = (),
-        flops: int = 0,
+        flops: int | None = 0,
         device: torch.device | None = None,
         outputs: Callable[[Any], list[torch.Tensor]] | None = None,
         slack: Callable[[], Sequence[torch.Tensor]] | None = None,
@@ -101,7 +93,7 @@ class _Router:
             call: Runs it. The ops inside are not seen.
             kind: With ``OpKind.REPEATABLE`` it is no matrix op, and takes turns with the small ops.
             written: The tensors that it changes in place.
-            flops: For the coverage.
+            flops: For the coverage, or None if they are unknown.
             device: By default where ``written`` is, or else the current GPU, or else the CPU.
             outputs: The parts of its result to compare. By default all, and ``written``.
             slack: How far each output may differ, if healthy runs do not have the same bits.
@@ -142,7 +134,7 @@ class _Router:
             else:
                 result = call.run()
                 if step is not None:
-                    step.leave(call.op, None, call.sites)
+                    step.leave(call.op, call.flops(result), call.sites)
         if step is not None and not call.repeats():
             step.recorder.excuse(call.op)
         return result
@@ -151,6 +143,17 @@ class _Router:
         """``flops`` is None if they are unknown."""
         if (step := self._step) is not None and not is_bypassed():
             step.leave(op, flops, sites)
+
+    def failed_hooks(self, *, checkpoints: bool) -> dict[Check, str]:
+        """The checks that cannot be made in this process, and why."""
+        with self._lock:
+            return self._hooks.failures() | (self._checkpoints.failures() if checkpoints else {})
+
+    def retry_hooks(self) -> None:
+        """A library may have been patched since they were tried."""
+        with self._lock:
+            self._hooks.forget()
+            self._checkpoints.forget()
 
     def hold(self, held: bool) -> None:
         """Keeps our kernels in place between two checked steps: swapping takes milliseconds."""
@@ -224,21 +227,21 @@ class _Router:
             self._faulty_devices = DeviceRegistry()
         step = self._step
         self._replace_kernels()
+        if step is not None or self._injections:
+            torch_private.import_inductor()
+            self._hooks.install(self)
+        elif not self._held:
+            self._hooks.remove()
         if (step and step.observes_checkpoints) or any(
             armed.fault.op == SAVED for armed in self._faults
         ):
-            self._checkpoints.install()
+            self._checkpoints.install(self)
         else:
             self._checkpoints.remove()
-        for hooks in self.hooks:
-            if step is not None or self._injections:
-                hooks.install(self)
-            elif not self._held:
-                hooks.remove()
 
     def _mm(self, a: torch.Tensor, b: torch.Tensor, on_gpu: bool) -> torch.Tensor | None:
         """Takes each ``mm`` first. Nearly all of a step's GEMMs are plain ones, and end here."""
-        if (step := self._step) is None or self._faults or self._graphs.is_making_graph(on_gpu):
+        if (step := self._step) is None or self._faults or is_making_graph(on_gpu):
             return None
         return step.check_mm(a, b)
 
@@ -302,16 +305,14 @@ class _Router:
     def _is_ours(self, on_gpu: bool, step: "CheckedStep | None") -> bool:
         # Simulating a stray CPU op of a GPU run would check nothing real, yet count as checking.
         is_stray = not on_gpu and step is not None and step.on_gpu
-        return not (is_stray or self._graphs.is_making_graph(on_gpu))
+        return not (is_stray or is_making_graph(on_gpu))
 
     def _run(self, op_call: OpCall, step: "CheckedStep | None", on_gpu: bool) -> Any:
         """Runs an op that torch or a vendor computes."""
         if not self._is_ours(on_gpu, step):
             result = op_call.run()
-            if step is not None and op_call.kind in MATRIX_KINDS:
+            if step is not None and op_call.kind in (*MATRIX_KINDS, OpKind.CUSTOM):
                 step.leave(op_call.op, op_call.flops(result))
-            elif step is not None and op_call.kind is OpKind.CUSTOM:
-                step.leave(op_call.op, None)
             return result
         if self._faults and (
             faults := aimed_at(op_call, self._faults, current_phase(), self.keeps_vendor)
@@ -319,7 +320,7 @@ class _Router:
             op_call = FaultyCall(op_call, faults)
         return op_call.run() if step is None else step.run(op_call)
 
-    def _observe(self) -> Observer:
+    def observe(self) -> Observer:
         """Makes the observer of one checkpointed call."""
         step, runs = self._step, 0
         checking = step.observe() if step is not None and step.observes_checkpoints else None

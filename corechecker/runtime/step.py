@@ -232,7 +232,7 @@ class CheckedStep:
         if self._failure is not None:
             attributor.result.problems.append(self._failure)
         ops = self.op_checks
-        all_twinned = self.twin_schedule.cycle == 1 and ops.twinned & ops.unknown_flops
+        all_twinned = self.twin_schedule.cycle == 1 and ops.twinned - FULL_NAMES.keys()
         if not (self.gemms or ops.products or all_twinned):
             attributor.result.idle = self._nothing_checked()
         elif not self._checks.gemms_checked:

@@ -10,7 +10,7 @@ from torch import nn
 
 import corechecker
 from corechecker.faults import Fault, inject
-from corechecker.intercept.inductor import kernels_in
+from corechecker.intercept.inductor_source import kernels_in
 from tests.checks.support import outcomes, randn, twinning
 from tests.models import tiny, tokens
 
@@ -45,7 +45,7 @@ def test_a_compiled_model(torch_device):
     model, counters = torch.compile(Net().to(torch_device)), torch._dynamo.utils.counters
     first, healthy = step(model)  # it compiles inside the step
     graphs = counters["stats"]["unique_graphs"]
-    assert (first.report().findings, first.report().unknown_flops) == ([], ["inductor"])
+    assert (first.report().findings, first.report().unknown_flops) == ([], [])
     assert first.report().coverage["sites"]["twin"] > 0
     assert 0 < first.report().unchecked["inductor"] <= 2  # the embedding's gradient
 
@@ -94,7 +94,7 @@ def call(args):
 def test_which_of_its_triton_kernels_may_repeat(kind, line, repeats):
     kernels, calls = kernels_in(SOURCE.format(name="fused_0", kind=kind, line=line))
     op, read_only = ("triton::fused", set()) if kind == "user_autotune" else ("inductor", {1})
-    assert (kernels, calls) == ({"fused_0": (op, read_only, repeats)}, 1)
+    assert (kernels["fused_0"][:4], len(kernels), calls) == ((op, read_only, repeats, 0), 1, 1)
 
 
 def test_a_checked_step_runs_without_inductors_graphs_and_lists_the_programs_own(monkeypatch):

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import corechecker
 from corechecker.faults import Fault, inject
-from corechecker.intercept.triton_kernels import has_effects
+from corechecker.intercept.triton_kernels import traits
 from tests.checks.support import outcomes, randn, twinning
 
 
@@ -55,6 +55,15 @@ def reducing(x):
     tl.make_tensor_descriptor(x, [16], [1], [16]).atomic_add([0], tl.full([16], 1, tl.float32))
 
 
+def square(x):
+    at = 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)
+    tl.store(x + at, tl.dot(tl.load(x + at), tl.load(x + at)))
+
+
+def named_like_ours(kernel, router, function, run):
+    tl.store(kernel, tl.load(router) + tl.load(function) + tl.load(run))
+
+
 @functools.cache
 def kernel(function, torch_device):
     return (triton.jit if torch_device.type == "cuda" else InterpretedFunction)(function)[(1,)]
@@ -68,7 +77,28 @@ def test_an_in_place_kernel_takes_effect_once_and_a_flip_is_repaired(torch_devic
         kernel(axpy, torch_device)(x, y=y, SIZE=64)
     assert torch.equal(y, expected)
     assert outcomes(checker) == [("triton::axpy", "repaired")] * strikes
-    assert (checker.report().unchecked, checker.report().unknown_flops) == ({}, ["triton::axpy"])
+    assert (checker.report().unchecked, checker.report().unknown_flops) == ({}, [])
+
+
+def test_a_parameter_may_have_any_name(torch_device):
+    names = "kernel", "router", "function", "run"
+    given = {name: torch.ones(1, device=torch_device) for name in names}
+    with twinning(torch_device) as checker:
+        kernel(named_like_ours, torch_device)(**given)
+    assert (given["kernel"], checker.report().unchecked) == (3, {})
+
+
+def test_only_a_kernel_that_multiplies_matrices_needs_a_twin_for_min_coverage(torch_device):
+    x = torch.ones(16, 16, device=torch_device)
+
+    def step(function, *args, twins):
+        with twinning(torch_device, min_coverage=0.01, twins=twins) as checker:
+            kernel(function, torch_device)(x, *args)
+        return checker.report().unknown_flops
+
+    assert (step(axpy, x, 16, twins=0), step(square, twins=1.0)) == ([], ["triton::square"])
+    with pytest.raises(corechecker.CheckError, match="FLOPs of triton::square are unknown"):
+        step(square, twins=0)
 
 
 def test_the_fault_strikes_with_no_checker(torch_device):
@@ -113,12 +143,14 @@ def test_a_kernel_with_atomics_or_a_table_of_pointers_runs_once_and_is_listed(to
         (asking_for_its_sm, ["*i32"], True),
         (reducing, ["*fp32"], True),
         (pure, ["*i32"], False),
+        (square, ["*fp32"], False),
     ],
 )
-def test_effects_are_read_off_the_compiled_kernel(function, types, effects):
+def test_effects_and_products_are_read_off_the_compiled_kernel(function, types, effects):
     jitted = triton.JITFunction(function)
     source = triton.compiler.ASTSource(jitted, dict(zip(jitted.arg_names, types, strict=True)))
-    assert has_effects(triton.compile(source, GPUTarget("cuda", 90, 32))) == effects
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32))
+    assert traits(compiled) == (effects, function is square)
 
 
 def test_they_take_turns_with_the_other_ops_and_triton_is_left_as_it_was(torch_device):

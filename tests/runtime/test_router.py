@@ -1,6 +1,7 @@
 """Which calls are checked, listed or left to torch, on which thread and device."""
 
 import multiprocessing
+import sys
 import threading
 import types
 
@@ -9,11 +10,11 @@ import torch
 from torch import nn
 
 import corechecker
-from corechecker.checker import add_hooks
 from corechecker.devices.simulated import arithmetic
 from corechecker.devices.simulated import device as simulated
 from corechecker.faults import Fault, inject
-from corechecker.intercept.hooks import Hooks
+from corechecker.intercept import table
+from corechecker.intercept.hooks import Check, Hook
 from corechecker.records.ops import OpKind
 from corechecker.runtime.device_registry import DeviceRegistry
 from tests.support import FAULT, one_gemm
@@ -143,31 +144,26 @@ def test_one_process_over_two_gpus():
     assert len({(f.device, f.layer) for f in checker.report().findings if f.layer}) == 2
 
 
-class ScaleHooks(Hooks):
-    """For a library whose one kernel is no matrix op."""
+@pytest.mark.parametrize(("twins", "outcomes"), [(1.0, ["repaired"]), (0, [])])
+def test_a_librarys_hook_gives_a_twin_to_a_kernel_that_is_no_matrix_op(
+    twins, outcomes, monkeypatch
+):
+    def wrapper(router, scale):
+        kind = OpKind.REPEATABLE
+        return lambda x: router.run_extension("library::scale", lambda: scale(x), kind=kind)
 
     library = types.SimpleNamespace(scale=lambda x: x * 2)
-
-    def install(self, router):
-        def wrapper(scale):
-            kind = OpKind.REPEATABLE
-            return lambda x: router.run_extension("library::scale", lambda: scale(x), kind=kind)
-
-        self.wrap(self.library, "scale", wrapper)
-
-
-@pytest.mark.parametrize(("twins", "outcomes"), [(1.0, ["repaired"]), (0, [])])
-def test_a_librarys_hooks_give_a_twin_to_a_kernel_that_is_no_matrix_op(twins, outcomes):
-    x, native = torch.ones(4, 4), ScaleHooks.library.scale
-    with corechecker.protect(nn.Identity(), twins=twins, on_fault="continue") as checker:
-        add_hooks(checker, ScaleHooks())
-        with inject(Fault(op="library::scale", strikes=1)), checker.step():
-            y = ScaleHooks.library.scale(x @ x)
+    monkeypatch.setitem(sys.modules, "library", library)
+    monkeypatch.setattr(table, "OTHERS", [Hook(Check("scaling"), "library", "scale", wrapper)])
+    x, native = torch.ones(4, 4), library.scale
+    checker = corechecker.protect(nn.Identity(), twins=twins, on_fault="continue")
+    with checker, inject(Fault(op="library::scale", strikes=1)), checker.step():
+        y = library.scale(x @ x)
     report = checker.report()
     assert [f.outcome for f in report.findings if f.check == "twin"] == outcomes
     assert torch.equal(y, x * 8) == bool(outcomes)
     assert (report.gemms_checked, report.unchecked) == (1, {})
-    assert ScaleHooks.library.scale is native
+    assert library.scale is native
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (1, 10), (10, 5)])

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from corechecker.intercept import transformer_engine as hooks
-from corechecker.runtime.router import ROUTER
 from tests.processes import on_ranks
 from tests.te import cases, stand_in
 from tests.te.cases import BF16, assert_same, assert_twinned, checked, extensions
@@ -119,6 +118,5 @@ def test_the_python_layer(version):
 def test_nothing_is_imported_for_a_program_that_does_not_use_it(monkeypatch):
     for name in (hooks.PACKAGE, hooks.NATIVE):
         monkeypatch.delitem(sys.modules, name, raising=False)
-    with hooks.TransformerEngineHooks() as installed:
-        installed.install(ROUTER)
+    checked(lambda: torch.eye(2) @ torch.eye(2))
     assert not {hooks.PACKAGE, hooks.NATIVE} & set(sys.modules)

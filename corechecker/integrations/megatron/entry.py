@@ -6,11 +6,10 @@ from typing import Any, Unpack
 
 from torch import nn
 
-from corechecker.checker import Checker, add_hooks, add_replicas
+from corechecker.checker import Checker, add_replicas
 from corechecker.errors import CheckError
 from corechecker.integrations.megatron.replicas import replicas_of
 from corechecker.integrations.megatron.stage import Stage
-from corechecker.intercept.apex import ApexHooks
 from corechecker.options import Keywords, Options
 
 
@@ -48,6 +47,5 @@ def open_on(model: Any, optimizer: Any, options: Options, first_step: int = 0) -
             )
     stage = Stage(chunks)
     checker = Checker(stage, options, first_step=first_step)
-    add_hooks(checker, ApexHooks())
     add_replicas(checker, functools.partial(replicas_of, stage, optimizer))
     return checker
