@@ -37,7 +37,7 @@ class _Sums(TorchDispatchMode):
                 twin_schedule.size_of(call.inputs),
                 twin_schedule.size_of(tensors_in(result)),
             )
-            seconds = twin_schedule.run_seconds(read, written, call.flops(result))
+            seconds = twin_schedule.run_seconds(read, written, call.flops(result) or 0)
             self.step += seconds
             twin = twin_schedule.twin_seconds(seconds, written)
             if call.kind is OpKind.GEMM:
