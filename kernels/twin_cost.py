@@ -39,7 +39,7 @@ class _Sums(TorchDispatchMode):
             )
             seconds = twin_schedule.run_seconds(read, written, call.flops(result) or 0)
             self.step += seconds
-            twin = twin_schedule.twin_seconds(seconds, written)
+            twin = twin_schedule.twin_seconds(seconds, read, written)
             if call.kind is OpKind.GEMM:
                 self.gemm_twins += twin
             elif call.kind is not OpKind.UNREPEATABLE:

@@ -123,7 +123,7 @@ class OpChecks:
                     written += 2 * read
                 self.seconds += (seconds := run_seconds(read, written, flops))
                 if sampled:
-                    self.costs[op].append(twin_seconds(seconds, written))
+                    self.costs[op].append(twin_seconds(seconds, read, written))
                     self.gemms_before[op].append(len(self._gemms))
             sites = getattr(op_call, "sites", 1)
             is_custom = kind is OpKind.CUSTOM

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from corechecker import torch_private
 from corechecker.checks.coverage import Coverage
-from corechecker.checks.rerun import preserved, sealed_off
+from corechecker.checks.rerun import at_stake, preserved, sealed_off
 from corechecker.checks.snapshots import ARGUMENT, Key, Plan, Recorder, Run, Snapshot, unseen
 from corechecker.intercept.activation_checkpoint import Function
 
 ALWAYS = "it differs in every call"
 CHANGED = "a module has changed"
+OTHER_NUMBERS = "other random numbers"
 
 RERUNS = 4
 """Under each condition in turn. A kernel that adds in any order may agree with itself once."""
@@ -155,12 +155,13 @@ class RecomputeCheck:
     def _rerun(self, recorder: Recorder, held: _Held, key: Key) -> int | None:
         """The snapshot's fingerprint if it is the same in all reruns, and otherwise None."""
         forward, again, function, arguments = held
-        modules = {*torch_private.all_modules(self._model), *forward.entered}
+        modules = at_stake(self._model, forward.entered)
+        starts = forward.starts()
         recorder.plan = Plan(forward.snapshots.keys() - {key}, self.recorder.plan.absent)
         seen = set()
-        with preserved(modules, forward.generators):
+        with preserved(modules, starts):
             for turn in range(RERUNS):
-                for generator, state in zip(forward.generators, forward.draws, strict=True):
+                for generator, state in starts.items():
                     generator.set_state(state)
                 runs: list[Run] = []
                 with (
@@ -170,7 +171,9 @@ class RecomputeCheck:
                 ):
                     finished(function(*copies))
                 seen.add(_bits(runs[0], key))
-                if len(seen) > 1:
+                # If it ends elsewhere, the forward run shared its numbers with another thread.
+                drew_alike = torch.equal(runs[0].draws_after[-1], forward.draws_after[-1])
+                if len(seen) > 1 or (forward.has_drawn and not drew_alike):
                     return None
         return seen.pop()
 
@@ -242,12 +245,15 @@ class RecomputeCheck:
                 else:
                     start = (unproven or snapshot).entered
                     end = snapshot.entered + (snapshot.state is not None)
+                    changed = any(_has_changed(*each[1:3]) for each in aligned[:index])
+                    modules = again.entered[:end] or [self._model]
+                    synced = map(self.recorder.weights.may_have_changed, modules)
                     difference = Difference(
                         device=second.form[2],
                         before=again.entered[: max(start, 1)],
                         since=again.entered[start:end],
                         in_argument=in_argument,
-                        after_change=any(_has_changed(*each[1:3]) for each in aligned[:index]),
+                        after_change=changed or any(synced),
                         place=first.place,
                         call=id(forward),
                     )
@@ -282,14 +288,17 @@ def _comparable(forward: Run, again: Run) -> dict[Key, tuple[Tensor, Tensor]]:
 
 def _aligned(forward: Run, again: Run) -> list[tuple[Key, Snapshot, Snapshot, str | None]]:
     """The snapshots that both runs have, each with the reason why it may differ, if any."""
-    aligned, excuse = [], None
+    aligned, excuse, has_drawn = [], None, forward.has_drawn
     if not any(all(map(torch.equal, forward.draws, x)) for x in (again.draws, forward.draws_after)):
-        excuse = "other random numbers"
+        excuse = OTHER_NUMBERS
     for key, snapshot in again.snapshots.items():
         if (original := forward.snapshots.get(key)) is None:
             continue
         if original.taken and snapshot.taken and original.taken.form != snapshot.taken.form:
             continue
+        first, second = original.taken, snapshot.taken
+        if has_drawn and first and second and not torch.equal(first.draws, second.draws):
+            excuse = excuse or OTHER_NUMBERS
         if unrepeatable := snapshot.unrepeatable or original.unrepeatable:
             excuse = excuse or f"{unrepeatable} does not repeat"
         if snapshot.products != original.products:

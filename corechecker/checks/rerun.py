@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from corechecker import torch_private
 from corechecker.distributed import is_distributed
 from corechecker.intercept.overrides import on_this_thread
+from corechecker.intercept.threads import is_alone
 from corechecker.records.op_call import tensors_in
 
 _ALLOCATIONS = ("aten::empty.memory_format", "aten::empty_strided")
@@ -72,6 +73,22 @@ def sealed_off(filling: float) -> Iterator[None]:
     handlers = {op: refuse for op in ops if op.startswith("c10d::")}
     with on_this_thread({**handlers, **dict.fromkeys(_ALLOCATIONS, allocate)}):
         yield
+
+
+def at_stake(model: nn.Module, entered: Sequence[nn.Module]) -> set[nn.Module]:
+    """The modules that a function may change, which has ``entered`` these.
+
+    Beside other threads, only those with their parts and their parents. Putting back the rest, such
+    as an average of the model, would undo what those threads wrote.
+    """
+    everything = list(torch_private.all_modules(model))
+    if not entered or is_alone():
+        return {*everything, *entered}
+    line = set(entered)
+    for module in reversed(everything):
+        if not line.isdisjoint(module.children()):
+            line.add(module)
+    return line.union(*map(torch_private.all_modules, entered))
 
 
 @contextlib.contextmanager

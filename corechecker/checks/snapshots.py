@@ -21,10 +21,12 @@ from torch import Tensor, nn
 
 from corechecker import torch_private
 from corechecker.checks.rerun import Conditions
+from corechecker.checks.weights import Weights
 from corechecker.devices.fingerprints import fingerprint
 from corechecker.intercept.activation_checkpoint import Function, Observer
 from corechecker.intercept.overrides import bypassed
-from corechecker.records.op_call import default_generator, tensors_in
+from corechecker.intercept.threads import is_alone
+from corechecker.records.op_call import default_generator, tensors_in, version_of
 
 ARGUMENT, RESULT = "argument", "result"
 
@@ -55,6 +57,7 @@ class Taken(NamedTuple):
     place: tuple[object, ...]  # what like snapshots of like checkpoints have in common
     sources: Sequence[Key]  # while learning: the nearest earlier snapshots that feed it
     sample: Tensor | None  # of an argument
+    draws: Tensor  # the state of its device's generator
 
 
 @dataclass(slots=True)
@@ -93,6 +96,16 @@ class Run:
     covered: Counter[tuple[str, int]] = field(default_factory=Counter)
     edges: dict[Hashable, Key | None] | None = None
     """While a recomputation is learnt from: the edges of its graph so far, with their snapshots."""
+
+    @property
+    def has_drawn(self) -> bool:
+        """Whether the generator of a forward run's device moved, by any thread's doing."""
+        return not torch.equal(self.draws[-1], self.draws_after[-1])
+
+    def starts(self) -> dict[torch.Generator, Tensor]:
+        """The states from which to run it again. Beside other threads, only those that moved."""
+        states = zip(self.generators, self.draws, self.draws_after, strict=True)
+        return {each: one for each, one, other in states if is_alone() or not one.equal(other)}
 
     def sources_of(self, x: Tensor, key: Key) -> list[Key]:
         """Follows the graph back to earlier snapshots. A part that another has seen is left out."""
@@ -141,6 +154,8 @@ class Recorder:
         self.running, self._open = 0, True
         self._stack, self._lock = _Stack(), threading.RLock()
         self._may_hook: bool | None = None
+        with unseen():
+            self.weights = Weights(model)
 
     def observe(self) -> Observer:
         runs: list[Run] = []
@@ -198,7 +213,7 @@ class Recorder:
         gpus = dict.fromkeys(x.device for x in arguments if x.is_cuda)
         run.generators = [torch.default_generator, *map(default_generator, gpus)]
         run.draws = [generator.get_state() for generator in run.generators]
-        versions = list(map(_version, arguments))
+        versions = list(map(version_of, arguments))
         self._stack.last = None  # memory may have changed, whatever the version says
         for argument in arguments:
             self._snapshot(run, ARGUMENT, argument)
@@ -215,7 +230,7 @@ class Recorder:
             run.edges = None  # the graph holds activations
             if len(runs) == 1:
                 run.draws_after = [generator.get_state() for generator in run.generators]
-                run.changed_arguments = versions != list(map(_version, arguments))
+                run.changed_arguments = versions != list(map(version_of, arguments))
             elif function is not None:
                 self._recomputed(runs[0], run, function, given)
 
@@ -278,15 +293,16 @@ class Recorder:
             place = len(run.outer), len(run.snapshots), type(module), before
             with unseen():
                 bits, sample = self._fingerprint(x), _sample(x) if name == ARGUMENT else None
+                draws = default_generator(x.device).get_state()
             form = x.shape, x.dtype, x.device
-            taken = Taken(bits, form, place, run.sources_of(tensors[0], key), sample)
+            taken = Taken(bits, form, place, run.sources_of(tensors[0], key), sample, draws)
         snapshot = Snapshot(taken, len(run.entered), run.products, len(run.calls), run.unrepeatable)
         run.snapshots[key] = snapshot
         return snapshot
 
     def _fingerprint(self, x: Tensor) -> Tensor:
         if self._stack.last is None or not self._is_last(x):
-            self._stack.last = x, _version(x), fingerprint(x)
+            self._stack.last = x, version_of(x), fingerprint(x)
         return self._stack.last[2]
 
     def _is_last(self, x: Tensor) -> bool:
@@ -294,7 +310,7 @@ class Recorder:
         if self._stack.last is None:
             return False
         last, version, _ = self._stack.last
-        if x.data_ptr() != last.data_ptr() or x.dtype != last.dtype or _version(x) != version:
+        if x.data_ptr() != last.data_ptr() or x.dtype != last.dtype or version_of(x) != version:
             return False
         if x.is_contiguous() and last.is_contiguous():
             return x.numel() == last.numel()
@@ -329,7 +345,7 @@ def _sample(x: Tensor) -> Tensor:
 
 def _note_state(snapshot: Snapshot, module: nn.Module) -> None:
     parameters, buffers = torch_private.own_tensors(module)
-    state = [module.training, *map(_version, parameters)]
+    state = [module.training, *map(version_of, parameters)]
     values = vars(module).values()
     scalars = tuple(itertools.compress(values, map(_WATCHED.__contains__, map(type, values))))
     if torch.Generator in map(type, scalars):  # which no checkpoint restores
@@ -337,7 +353,7 @@ def _note_state(snapshot: Snapshot, module: nn.Module) -> None:
             generators = (x for x in scalars if isinstance(x, torch.Generator))
             state += [hash(generator.get_state().numpy().tobytes()) for generator in generators]
     if buffers:
-        state += [*map(_version, buffers), *map(id, buffers)]
+        state += [*map(version_of, buffers), *map(id, buffers)]
         with unseen():  # they are kept so that no other tensor takes their ids
             present = (x for x in buffers if x is not None)
             snapshot.buffers = [(x, fingerprint(x) if _is_small(x) else None) for x in present]
@@ -347,10 +363,3 @@ def _note_state(snapshot: Snapshot, module: nn.Module) -> None:
 def _is_small(x: Tensor) -> bool:
     plain = torch_private.local_data(x) is x and not x.is_quantized
     return plain and x.numel() <= LARGEST_STATE and x.untyped_storage().nbytes() > 0
-
-
-def _version(x: Tensor | None) -> int:
-    try:
-        return 0 if x is None else torch_private.version(x)
-    except RuntimeError:  # an inference tensor has none
-        return 0

@@ -11,42 +11,51 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from corechecker.checks.runs import Runs, UnjudgedError, in_pieces, write_where
 from corechecker.devices.fingerprints import fingerprint
-from corechecker.records.op_call import RerunSpec
+from corechecker.records.op_call import RerunSpec, bits_of
 
 Outcome = Literal["cleared", "repaired", "outvoted", "unresolved", "unjudged", "immovable"]
 """The last two say nothing of the hardware. "unjudged": no comparison could be made.
 "immovable": another placement rounds differently, so this op must stay where it is."""
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PIECE = 2**20
-
 
 def twin(spec: RerunSpec) -> tuple[Any, Outcome]:
     """Runs the op. Its arguments and the generator end as one run would leave them."""
-    try:
-        runs = _Runs(spec)
-    except torch.OutOfMemoryError:
+    runs, ended = None, None
+    with contextlib.suppress(torch.OutOfMemoryError):
+        ended = _compare(runs := Runs(spec))
+    if runs is None:
         return spec.run(0), "unjudged"
-    compare = (
-        _side_by_side if spec.placements > 1 or spec.slack or spec.may_repeat else _by_fingerprint
-    )
+    if ended is not None:
+        return runs.deliver(ended[0]), ended[1]
+    outcome: Outcome = "unresolved" if runs.disputed else "unjudged"
+    if runs.standing:
+        return runs.standing[0], outcome
+    runs.rewind()
+    del runs  # the op may need the memory of its copies
+    return spec.run(0), outcome
+
+
+def _compare(runs: Runs) -> tuple[Any, Outcome] | None:
+    """None if the op must yet run on the program's own tensors."""
+    spec = runs.spec
+    keeps_both = spec.placements > 1 or spec.slack or spec.may_repeat
     try:
-        with contextlib.suppress(torch.OutOfMemoryError):
-            return compare(runs)
-    except _ResizedError as resized:
-        return resized.args[0], "unjudged"
-    result = runs.standing[0] if runs.standing else runs.next()[0]
-    return result, "unresolved" if runs.disputed else "unjudged"
+        ended = _side_by_side(runs) if keeps_both else _by_fingerprint(runs)
+    except UnjudgedError as stopped:
+        ended = stopped.args[0], "unjudged"
+    return ended if runs.are_current() else None
 
 
-def _by_fingerprint(runs: "_Runs") -> tuple[Any, Outcome]:
-    """The first result is gone before the second is made, so the peak of memory stays as it was."""
+def _by_fingerprint(runs: Runs) -> tuple[Any, Outcome]:
+    """The first result is gone before the second is made, which lowers the peak of memory."""
     first = _fingerprints(runs.next()[1])
     result, outputs = runs.next()
     if _same(first, second := _fingerprints(outputs)):
         return result, "cleared"
-    runs.disputed, kept = True, runs.keep(outputs)
+    runs.dispute(result)
+    kept = runs.keep(outputs)
     result, outputs = runs.next()
     if _same(third := _fingerprints(outputs), first):
         return result, "outvoted"
@@ -60,39 +69,7 @@ def _by_fingerprint(runs: "_Runs") -> tuple[Any, Outcome]:
     return result, "outvoted" if _same(_fingerprints(outputs), first) else "repaired"
 
 
-class _ResizedError(Exception):
-    """The op gave a tensor another shape, so it cannot start from there again. Holds its result."""
-
-
-class _Runs:
-    """Runs of one call, each from the same start."""
-
-    def __init__(self, spec: RerunSpec) -> None:
-        self.spec, self._first, self.disputed = spec, True, False
-        self._before = [(x, x.clone()) for x in spec.written if x.numel()]
-        self.standing: list[Any] = []  # the first result, if later runs cannot touch it
-        self._draws = None if spec.generator is None else spec.generator.get_state()
-
-    def next(self, placement: int = 0) -> tuple[Any, list[Tensor]]:
-        spec = self.spec
-        if not self._first:
-            for written, before in self._before:
-                written.data.copy_(before)  # through .data, or autograd would see two changes
-            if spec.generator is not None and self._draws is not None:
-                spec.generator.set_state(self._draws)
-        self._first = False
-        result = spec.run(placement)
-        for written, before in self._before:
-            if written.shape != before.shape:
-                raise _ResizedError(result)
-        return result, spec.unplace(spec.outputs(result), placement)
-
-    def keep(self, outputs: list[Tensor]) -> list[Tensor]:
-        """The outputs, safe from the next run."""
-        return [x.clone() for x in outputs] if self.spec.written else outputs
-
-
-def _side_by_side(runs: _Runs) -> tuple[Any, Outcome]:
+def _side_by_side(runs: Runs) -> tuple[Any, Outcome]:
     spec = runs.spec
     slack = None if spec.slack is None else spec.slack()
     result, outputs = runs.next()
@@ -107,7 +84,7 @@ def _side_by_side(runs: _Runs) -> tuple[Any, Outcome]:
         return result, "cleared"
     if not _all_true(bounds):
         return result, "unjudged"
-    runs.disputed = True
+    runs.dispute(result)
     third = runs.keep(runs.next()[1])
     if spec.placements > 1:
         if _all_agree(first, third, slack) and _all_agree(second, runs.next(1)[1], slack):
@@ -135,18 +112,16 @@ def _vote(
         stands = _agree(a, b, room) | _agree(a, c, room)
         outvoted &= bool(stands.all())
         resolved &= bool((stands | _agree(b, c, room)).all())
-        _bits(out.data).copy_(torch.where(stands, _bits(a), _bits(b)))
+        if out is not a:
+            out.data.copy_(a)
+        write_where(out, b, ~stands)
     return "outvoted" if outvoted else "repaired" if resolved else "unresolved"
 
 
 def _agree(a: Tensor, b: Tensor, slack: Tensor | None) -> Tensor:
-    same = _bits(a) == _bits(b)
+    same = bits_of(a) == bits_of(b)
     if slack is not None and a.numel():
-        # In pieces, because float64 copies of a long sequence's gradients would take gigabytes.
-        axis = max(range(a.dim()), key=a.size)
-        length = max(1, _PIECE * a.shape[axis] // a.numel())
-        pieces = (x.split(length, axis) for x in (same, a, b, slack.expand_as(a)))
-        for verdicts, *values in zip(*pieces, strict=True):
+        for verdicts, *values in in_pieces(same, a, b, slack.expand_as(a)):
             verdicts |= _are_close(*values)
     return same
 
@@ -177,10 +152,6 @@ def _all_true(verdicts: list[Tensor]) -> bool:
 def _rounding(x: Tensor) -> Tensor:
     largest = x.nan_to_num(0, 0, 0).abs_().max().double()
     return largest * max(torch.finfo(x.dtype).eps, 2.0**-18)
-
-
-def _bits(x: Tensor) -> Tensor:
-    return (torch.view_as_real(x) if x.is_complex() else x).view(_BITS[x.dtype.to_real().itemsize])
 
 
 def _fingerprints(outputs: list[Tensor]) -> list[Tensor]:

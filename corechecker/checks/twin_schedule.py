@@ -43,9 +43,9 @@ def run_seconds(read: int, written: int, flops: int) -> float:
     return max((read + written) / BYTES_PER_SECOND, flops / FLOPS_PER_SECOND, LAUNCH_SECONDS)
 
 
-def twin_seconds(run: float, written: int) -> float:
-    """A second run, a fingerprint of each result, and the wait for their comparison."""
-    return run + 2 * written / BYTES_PER_SECOND + SYNC_SECONDS
+def twin_seconds(run: float, read: int, written: int) -> float:
+    """A copy of the arguments, a second run, a fingerprint of each result, and the wait."""
+    return run + 2 * (read + written) / BYTES_PER_SECOND + SYNC_SECONDS
 
 
 class Window(NamedTuple):

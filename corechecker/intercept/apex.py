@@ -26,7 +26,9 @@ def accumulate(op: str, router: Router, native: Function) -> Function:
                     dw.addmm_(a.to(dw.dtype), b.to(dw.dtype))
         else:
             flops = 2 * x.numel() * dy.shape[-1]
-            router.run_extension(op, lambda: native(x, dy, dw), written=(dw,), flops=flops)
+            router.run_extension(
+                op, lambda: native(x, dy, dw), read=(x, dy), written=(dw,), flops=flops
+            )
 
     return checked
 

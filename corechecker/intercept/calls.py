@@ -10,7 +10,7 @@ from torch import Tensor
 
 from corechecker import torch_private
 from corechecker.intercept import attention
-from corechecker.records.op_call import RerunSpec, default_generator, tensors_in
+from corechecker.records.op_call import RerunSpec, Swap, default_generator, swapped, tensors_in
 from corechecker.records.ops import MATRIX_KINDS, OPS, OpKind, kind_of, short_name
 
 
@@ -83,7 +83,7 @@ class Call:
         named, device = self._named(), self.device
         written = tensors_in([named.get(name) for name in self.of.written])
         generator = None
-        if device is not None and (self.of.is_random or named.get("dropout_p")):
+        if device is not None and named.get("dropout_p", self.of.is_random):
             generator = named.get("generator") or default_generator(device)
 
         def outputs(result: Any) -> list[Tensor]:
@@ -94,12 +94,19 @@ class Call:
             return tensors_in(result) or written  # some in-place ops return nothing
 
         if self.of.kind is OpKind.ATTENTION:
-            plain = RerunSpec(run=lambda _: self.run(), written=written, generator=generator)
+            plain = RerunSpec(
+                run=lambda _: self.run(), written=written, generator=generator, on=self._on
+            )
             return attention.rerun_spec(self.op, named, plain, self._run_with)
         if self.of.kind is OpKind.CUSTOM and device is not None:  # it may draw without saying so
             generator = default_generator(device)
         return RerunSpec(
-            run=lambda _: self.run(), outputs=outputs, written=written, generator=generator
+            run=lambda _: self.run(),
+            outputs=outputs,
+            written=written,
+            generator=generator,
+            on=self._on,
+            writes_in_part=self.of.kind in (OpKind.UNREPEATABLE, OpKind.CUSTOM),
         )
 
     def flops(self, result: Any) -> int | None:
@@ -119,6 +126,10 @@ class Call:
         if outputs[0].dim() == 3 and a.dim() == 2:  # the groups share the depth
             depth //= max(1, len(outputs[0]))
         return 2 * outputs[0].numel() * depth
+
+    def _on(self, swap: Swap) -> RerunSpec:
+        args, kwargs = swapped((self.args, self.kwargs), swap)
+        return Call(self.of, self.kernel, self.keyset, args, kwargs).rerun_spec()
 
     def _named(self) -> dict[str, Any]:
         return self.of.defaults | dict(zip(self.of.names, self.args, strict=False)) | self.kwargs

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from corechecker import torch_private
-from corechecker.records.op_call import RerunSpec
+from corechecker.intercept.threads import Watch
+from corechecker.records.op_call import RerunSpec, bits_of
 from corechecker.records.ops import OpKind
 
 Storages = dict[int, torch.UntypedStorage]
@@ -55,7 +56,12 @@ class KernelCall:
 
     def rerun_spec(self) -> RerunSpec:
         runs = _Runs(self)
-        return RerunSpec(run=runs.run, outputs=lambda _: runs.outputs, may_repeat=runs.may_repeat)
+        return RerunSpec(
+            run=runs.run,
+            outputs=lambda _: runs.outputs,
+            may_repeat=runs.may_repeat,
+            watch=runs.watch,
+        )
 
 
 class _Runs:
@@ -71,13 +77,18 @@ class _Runs:
         # Triton compiles another kernel for other alignments, and copies are always aligned.
         return bool(self._before) and self._call.repeats() and not any(x % 16 for x in self._before)
 
+    def watch(self) -> Callable[[], bool]:
+        written = {x.untyped_storage().data_ptr() for x in self._written}
+        read = [x for x in self._call.inputs if x.untyped_storage().data_ptr() not in written]
+        arguments = Watch(read, self._written)
+        return lambda: self._another_has_written() or arguments.saw_a_write()
+
     def run(self, placement: int) -> Any:
         call = self._call
         if self._has_run:
-            copies = {address: storage.clone() for address, storage in self._before.items()}
+            copies = self._copies()
             self.outputs = [_moved(x, copies) for x in self._written]
-            named = {name: _moved(x, copies) for name, x in call.kwargs.items()}
-            return call.launch(*_moved(call.args, copies), **named)
+            return self._launch_on(copies)
         try:
             storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in self._written}
             self._before = {address: each.clone() for address, each in storages.items() if address}
@@ -88,6 +99,29 @@ class _Runs:
             self._written = list(filter(self._has_changed, self._written)) or self._written
         self.outputs = self._written
         return result
+
+    def _copies(self) -> Storages:
+        return {address: storage.clone() for address, storage in self._before.items()}
+
+    def _launch_on(self, copies: Storages) -> Any:
+        named = {name: _moved(x, copies) for name, x in self._call.kwargs.items()}
+        return self._call.launch(*_moved(self._call.args, copies), **named)
+
+    def _another_has_written(self) -> bool:
+        """Whether an element has changed that the kernel does not write.
+
+        One that the second run left as it was may have held its result already. So a further run
+        starts from what is there now, and shows whether the kernel overwrites that.
+        """
+        copies, planted = self._copies(), []
+        for x, second in zip(self._written, self.outputs, strict=True):
+            now, before = bits_of(x).clone(), bits_of(_moved(x, self._before))
+            if (changed := (now != before) & (bits_of(second) == before)).any():
+                (values := bits_of(_moved(x, copies)))[changed] = now[changed]
+                planted.append((values, now, changed))
+        if planted:
+            self._launch_on(copies)
+        return any(((values == now) & changed).any() for values, now, changed in planted)
 
     def _has_changed(self, x: Tensor) -> bool:
         one, other = (each.unsqueeze(-1).view(torch.uint8) for each in (x, _moved(x, self._before)))

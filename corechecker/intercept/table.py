@@ -172,6 +172,8 @@ OTHERS = (
         for check, module, target, caller in (
             ("the Trainer's failed steps", _TRAINER, "Trainer.training_step", _TRAINER),
             ("the Trainer's evaluation", _TRAINER, "Trainer.prediction_step", _TRAINER),
+            ("the Trainer's evaluation", _TRAINER, "Trainer.evaluation_loop", _TRAINER),
+            ("the Trainer's best model", _TRAINER, "Trainer._load_best_model", _TRAINER),
             ("the Trainer's saves on a signal", _TRAINER, "Trainer._save_checkpoint", _TRAINER),
             ("the counters in the Trainer's logs", _TRAINER, "Trainer.log", _TRAINER),
             ("Lightning's steps", _LIGHTNING, "Trainer._fit_impl", _LIGHTNING),

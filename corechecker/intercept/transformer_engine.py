@@ -88,7 +88,8 @@ def _gemm(call: _Call) -> Any:
     if call.router.rewrites_gemms and (results := _multiply(given)):
         return results
     written = () if given.D is None else (given.D,)
-    return call.twinned(written=written, device=given.workspace.device, flops=flops)
+    read = _data_of([given.A, given.B, None if given.grad else given.bias])
+    return call.twinned(read=read, written=written, device=given.workspace.device, flops=flops)
 
 
 def _multiply(given: _GemmArguments) -> list[Tensor | None] | None:
@@ -160,7 +161,8 @@ def _twinned_in_place(call: _Call, outs: Iterable[Tensor], flops: int | None) ->
     """What such a function returns is one of its arguments, and may be an input."""
     if not (written := [x for x in outs if x.numel()]):
         return call.run()
-    return call.twinned(written=written, outputs=lambda _: written, flops=flops)
+    read = _data_of([call.args[0], call.args[2]])
+    return call.twinned(read=read, written=written, outputs=lambda _: written, flops=flops)
 
 
 def _attention(call: _Call, *, backward: bool) -> Any:
@@ -180,16 +182,12 @@ def _attention(call: _Call, *, backward: bool) -> Any:
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         return call.unchecked(flops=flops)
     if not backward:
-        # The router rewinds only the default generator. The softmax's statistics are partly unset.
-        states = [(x, x.get_state()) for x in call.args if isinstance(x, torch.Generator)]
-
-        def run() -> Any:
-            for generator, state in states:
-                generator.set_state(state)
-            return call.run()
-
-        return call.router.run_extension(
-            call.op, run, outputs=lambda results: results[:1], device=q.device, flops=flops
+        return call.twinned(
+            read=_data_of([q, k, v]),
+            generator=next((x for x in call.args if isinstance(x, torch.Generator)), None),
+            outputs=lambda results: results[:1],  # the softmax's statistics are partly unset
+            device=q.device,
+            flops=flops,
         )
     # A name such as NVTE_SBH3D or NVTE_BSHD_BS2HD spells out the order of the dimensions.
     layouts = [x for x in _enums(call, "NVTE_QKV_Layout", "NVTE_QKV_Format") if "NOT_SET" not in x]
@@ -203,6 +201,7 @@ def _attention(call: _Call, *, backward: bool) -> Any:
     )
     return call.twinned(
         kind=OpKind.ATTENTION,
+        read=_data_of(tensors[:5]),
         outputs=lambda results: results[:3],
         slack=slack,
         device=q.device,
@@ -226,6 +225,14 @@ def _other(call: _Call) -> Any:
 def _is_plain(x: object) -> bool:
     """A quantized tensor is a subclass, which claims the dtype that it stands for."""
     return type(x) in (Tensor, torch.nn.Parameter)
+
+
+def _data_of(operand: Any) -> list[Tensor]:
+    """The plain tensors in a list, or among the attributes of a quantized or grouped tensor."""
+    if isinstance(operand, list):
+        return [x for each in operand for x in _data_of(each)]
+    parts = [operand] if _is_plain(operand) else getattr(operand, "__dict__", {}).values()
+    return list(filter(_is_plain, parts))
 
 
 def _gemm_flops(a: Any, transposed: bool, b: Any) -> int:

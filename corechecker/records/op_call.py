@@ -7,10 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from corechecker import torch_private
 from corechecker.records.ops import OpKind
 
 _SEQUENCES = list, tuple
 _CONTAINERS = list, tuple, dict
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Swap = Callable[[Tensor], Tensor]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -25,6 +29,29 @@ def tensors_in(value: Any) -> list[Tensor]:
         elif isinstance(item, _CONTAINERS):
             found += tensors_in(item)
     return found
+
+
+def swapped(value: Any, swap: Swap) -> Any:
+    """An op's arguments or result, with another tensor in the place of each."""
+    if isinstance(value, Tensor):
+        return swap(value)
+    if type(value) is dict:
+        return {name: swapped(item, swap) for name, item in value.items()}
+    if type(value) in _SEQUENCES:
+        return type(value)([swapped(item, swap) for item in value])
+    return value
+
+
+def bits_of(x: Tensor) -> Tensor:
+    """A view as integers, in which a NaN equals itself."""
+    return (torch.view_as_real(x) if x.is_complex() else x).view(_BITS[x.dtype.to_real().itemsize])
+
+
+def version_of(x: Tensor | None) -> int:
+    try:
+        return 0 if x is None else torch_private.version(x)
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +79,16 @@ class RerunSpec:
 
     may_repeat: Callable[[], bool] | None = None
     """If given, later runs work on copies, and are made only if this holds after the first."""
+
+    on: "Callable[[Swap], RerunSpec] | None" = None
+    """Gives the same call on other tensors. Its runs then get copies that no other thread has."""
+
+    writes_in_part: bool = False
+    """Another thread may rightly be writing to other elements of ``written``."""
+
+    watch: Callable[[], Callable[[], bool]] | None = None
+    """For a call that has no ``on``. Called before the first run, it gives a test of whether
+    somebody else has written to the arguments since."""
 
 
 class OpCall(Protocol):

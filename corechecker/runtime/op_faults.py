@@ -121,14 +121,17 @@ class FaultyCall:
         return self.rerun_spec().run(0)
 
     def rerun_spec(self) -> RerunSpec:
-        healthy = self._op_call.rerun_spec()
+        return self._struck(self._op_call.rerun_spec())
 
+    def _struck(self, healthy: RerunSpec) -> RerunSpec:
         def run(placement: int) -> Any:
             result = healthy.run(placement)
             self._strikes.hit(healthy.outputs(result))
             return result
 
-        return dataclasses.replace(healthy, run=run)
+        if (on := healthy.on) is None:
+            return dataclasses.replace(healthy, run=run)
+        return dataclasses.replace(healthy, run=run, on=lambda swap: self._struck(on(swap)))
 
     def flops(self, result: Any) -> int | None:
         return self._op_call.flops(result)

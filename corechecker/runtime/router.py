@@ -22,6 +22,7 @@ from corechecker.intercept.kernel_call import KernelCall
 from corechecker.intercept.layers import current_phase
 from corechecker.intercept.operands import READERS, NoProduct
 from corechecker.intercept.overrides import KEYS, Overrides, bypassed, is_bypassed
+from corechecker.intercept.threads import Watch
 from corechecker.records.fault import SAVED, ArmedFault
 from corechecker.records.op_call import (
     ExtensionCall,
@@ -80,7 +81,9 @@ class _Router:
         call: Callable[[], Any],
         *,
         kind: OpKind = OpKind.PRODUCT,
+        read: Sequence[torch.Tensor] = (),
         written: Sequence[torch.Tensor] = (),
+        generator: torch.Generator | None = None,
         flops: int | None = 0,
         device: torch.device | None = None,
         outputs: Callable[[Any], list[torch.Tensor]] | None = None,
@@ -92,7 +95,9 @@ class _Router:
             op: Its name, as ``"library::op"``.
             call: Runs it. The ops inside are not seen.
             kind: With ``OpKind.REPEATABLE`` it is no matrix op, and takes turns with the small ops.
+            read: The tensors that it only reads.
             written: The tensors that it changes in place.
+            generator: The one that it may draw from, if not the device's own.
             flops: For the coverage, or None if they are unknown.
             device: By default where ``written`` is, or else the current GPU, or else the CPU.
             outputs: The parts of its result to compare. By default all, and ``written``.
@@ -113,7 +118,8 @@ class _Router:
             run=lambda placement: call(),
             outputs=outputs or everything,
             written=written,
-            generator=default_generator(device),
+            generator=generator or default_generator(device),
+            watch=lambda: Watch(read).saw_a_write,
             slack=slack,
         )
         op_call = ExtensionCall(op, kind, device, list(written), call, spec, flops)

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,11 +25,14 @@ from corechecker.intercept.inductor import in_region
 from corechecker.intercept.layers import Locator, calling_modules, owners_by_address
 from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm, Ragged, Versions
+from corechecker.records.ledger import Ballot, Ledger
+from corechecker.records.limit import Grade
 from corechecker.records.op_call import OpCall
 from corechecker.records.ops import CUDA_GRAPH, FULL_NAMES, OPS, REDUCTIONS, OpKind
 from corechecker.runtime.attribution import Attributor, GemmCall
 from corechecker.runtime.router import ROUTER
 from corechecker.torch_private import version
+from corechecker.voting import rule_on
 
 if TYPE_CHECKING:
     from corechecker.devices.kernel_device import KernelDevice
@@ -163,6 +167,8 @@ class CheckedStep:
     def _keep_evidence(self, device: Device, gemm: Gemm, call: int) -> None:
         op, _, _, mark = self.gemms[call]
         module, phase = self._locator.place(mark)
+        if self.recorder.weights.may_have_changed(module):
+            return
         place = {"op": op, "phase": phase, "layer": self.attributor.names.get(id(module))}
         self._evidence.capture(device, gemm, call, step=self.index, **place)
 
@@ -237,12 +243,11 @@ class CheckedStep:
             attributor.result.idle = self._nothing_checked()
         elif not self._checks.gemms_checked:
             attributor.result.unseen_attention = _unseen_attention(attributor.model, ops)
-        for (op, (groups, m, n, k), ragged), calls in Counter(map(_KIND, self.gemms)).items():
-            flops = 2 * m * n * k * (groups if ragged == "none" else 1)
-            self.op_checks.count_checksums(op, flops, calls)
+        for (op, shape, ragged), calls in Counter(map(_KIND, self.gemms)).items():
+            self.op_checks.count_checksums(op, _flops(shape, ragged), calls)
         non_finite = self.op_checks.non_finite()
         for device in list(self._devices.values()):
-            ledger = device.drain()
+            ledger = self._without_races(device, device.drain())
             self.replayed += ledger.replayed
             non_finite += [(self.gemms[call][3], self.gemms[call][0]) for call in ledger.non_finite]
             attributor.read_ledger(device, ledger, self.calls if ledger.ballots else ())
@@ -257,6 +262,20 @@ class CheckedStep:
             attributor.add_difference(self._devices.at(difference.device), difference)
         for device in list(self._devices.values()):
             attributor.scan_if_unnamed(device, ROUTER.faults)
+
+    def _without_races(self, device: Device, ledger: Ledger) -> Ledger:
+        """Lists as unchecked the GEMMs whose votes a change of their weights would explain."""
+        calls = self.calls if ledger.ballots else []
+        changed = functools.cache(self.recorder.weights.may_have_changed)
+        void = {b for b in ledger.ballots if changed(calls[b.call].module) and not _is_proof(b)}
+        if not void:
+            return ledger
+        for call in {ballot.call for ballot in void}:
+            op, shape, ragged, _ = self.gemms[call]
+            self.op_checks.count_checksums(op, _flops(shape, ragged), -1)
+            self.op_checks.leave(f"{op} (its weights may have changed)", _flops(shape, ragged))
+        self._checks.faults.tally(device).restrict(device)  # the kernels have barred the losers
+        return replace(ledger, ballots=tuple(b for b in ledger.ballots if b not in void))
 
     def _move_windows(self, gemms: int) -> None:
         for op, window in self._windows.items():
@@ -337,3 +356,15 @@ def _unseen_attention(model: nn.Module, ops: OpChecks) -> str | None:
     configs = (vars(module).get("config") for module in torch_private.all_modules(model))
     names = (getattr(config, "_attn_implementation", None) or "eager" for config in configs)
     return next((name for name in names if not name.endswith(("eager", "sdpa"))), None)
+
+
+def _flops(shape: tuple[int, ...], ragged: Ragged) -> int:
+    groups, m, n, k = shape
+    return 2 * m * n * k * (groups if ragged == "none" else 1)
+
+
+def _is_proof(ballot: Ballot) -> bool:
+    """Its owner failed a checksum that the witnesses then met, so the operands were the same."""
+    return any(
+        ruling.outcome == "repaired" and ruling.failed_checksum for ruling in rule_on(ballot)
+    ) and any(vote.grade < Grade.FAIL for vote in ballot.votes)

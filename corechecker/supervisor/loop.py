@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import functools
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ class _Loop:
         self._models: Models | None = None
         self._waiting = self._was_idle = self._updated_in_backward = False
         self._has_backward = False
+        self._thread: int | None = None  # that of the latest update
         self.in_trainer = False
 
     def add(self, optimizer: Optimizer) -> None:
@@ -79,7 +81,9 @@ class _Loop:
     def _before_forward(self, module: nn.Module, args: object) -> None:
         if torch.compiler.is_compiling() or torch_private.in_backward():
             return
-        if torch.is_grad_enabled() or (self._models is not None and self._models.is_frozen(module)):
+        # Another thread's frozen model is an actor's, whose weights are synced between two steps.
+        models = self._models if threading.get_ident() == self._thread else None
+        if torch.is_grad_enabled() or (models is not None and models.is_frozen(module)):
             self._begin(module)
 
     def before_compiled(self) -> Callable[[], None]:
@@ -152,6 +156,7 @@ class _Loop:
 
     def _end(self) -> None:
         self._updated_in_backward = self._has_backward = False
+        self._thread = threading.get_ident()
         if self._checker is None:
             return
         try:

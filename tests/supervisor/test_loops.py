@@ -15,6 +15,7 @@ GEMMS = {
     "two_optimizers": 4 * 2 * 5,
     "two_backwards": 4 * 5,
     "teacher": 4 * 5 + 3 * 2,  # not yet in the first step, where it might be an evaluation
+    "actor": 4 * 5,  # it runs on another thread, between the steps
     "closure": 4 * 5,
     "evaluation": 4 * 5,
     "compiled_module": 4 * 5,

@@ -38,6 +38,8 @@ def attend(q, backward=False, **options):
 
 
 def fp8_gemms_get_twins(te, torch_device):
+    watched = hooks._data_of([operand := fp8(te, 16, 16)])
+    assert {id(operand._data), id(operand._scale_inv)} <= set(map(id, watched))
     a, b = fp8(te, 48, 32), fp8(te, 16, 32)
     assert_twinned(lambda: extensions("gemm").general_gemm(a, b, BF16), "te::generic_gemm")
 

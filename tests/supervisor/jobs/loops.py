@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -102,6 +103,16 @@ def teacher():
             target = frozen(batch())
         (model(batch()) - target).backward()
         update(optimizer)
+
+
+def actor():
+    (model, optimizer), frozen = make(), Net()
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(STEPS):
+            model(batch()).backward()
+            update(optimizer)
+            thread.submit(torch.no_grad()(frozen), batch()).result()
+            frozen.load_state_dict(model.state_dict())
 
 
 def closure():
