@@ -9,6 +9,7 @@ import torch
 
 from corechecker.checker import Checker
 from corechecker.devices import INTERPRET, open_device
+from tests import skips
 
 INTERPRETED = os.environ.get(INTERPRET) == "1"
 
@@ -23,9 +24,11 @@ def pytest_addoption(parser):
     )
     parser.addoption("--schedule", type=int, default=0, help="the seed of the emulator's schedules")
     parser.addoption("--all-variants", action="store_true", help="compile every combination")
+    parser.addoption("--flash", action="store_true", help="flash-attn's Python layer is importable")
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(skips)
     if config.option.on == "emulator" and (INTERPRETED or torch.cuda.is_available()):
         raise pytest.UsageError(
             "The emulator replaces the CUDA driver and runs compiled kernels. Unset "
@@ -52,6 +55,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("torch_device", places, ids=names)
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests that are written for other runs. A skip would hide among real ones."""
+    cpu = "emulator" if config.option.on == "emulator" else "interpreter" if INTERPRETED else None
+
+    def belongs(item):
+        here = {cpu or ("cuda" if skips.is_on_a_gpu(item) else "simulated")}
+        here |= {"flash"} if config.option.flash else set()
+        if "emulator" in item.fixturenames and "emulator" not in here:
+            return False
+        return all(here.intersection(mark.args) for mark in item.iter_markers("on"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
 @pytest.fixture(autouse=True)
 def emulated(request):
     """Under ``--on=emulator`` its driver, with a schedule of this test's own. Otherwise None."""
@@ -70,7 +88,7 @@ def emulated(request):
 @pytest.fixture
 def emulator(emulated):
     """For a test that runs nowhere else."""
-    return emulated or pytest.skip("needs --on=emulator")
+    return emulated
 
 
 @pytest.fixture

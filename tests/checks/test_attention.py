@@ -63,9 +63,19 @@ CASES = {
 }
 
 
+def needs_a_gpu(backend, case):
+    return backend in ("efficient", "cudnn") or (backend, case) == ("flash", "dropout")
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        pytest.param(backend, case, marks=[pytest.mark.gpu] * needs_a_gpu(backend, case))
+        for backend in BACKENDS
+        for case in CASES
+    ],
+)
 def test_each_back_end_is_healthy_and_a_flip_is_repaired(backend, case, torch_device):
     sizes, options = CASES[case](torch_device)
     tensors = operands(torch_device, **sizes)

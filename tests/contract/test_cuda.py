@@ -10,6 +10,8 @@ from corechecker.devices.fingerprints import fingerprint
 from corechecker.faults import Fault, inject
 from tests.contract.support import PRECISIONS, assert_accurate, judge, random_gemm
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
 def x(torch_device):

@@ -14,7 +14,6 @@ from corechecker.faults import Fault
 from corechecker.kernels.fingerprint import accumulator_fingerprint
 from corechecker.records.limit import Grade
 from corechecker.voting import Tally
-from tests.conftest import INTERPRETED
 from tests.contract.support import (
     PRECISIONS,
     everywhere,
@@ -147,10 +146,9 @@ def test_each_step_opens_with_two_audits_of_every_sm_in_each_precision(device):
         assert counts == dict.fromkeys(itertools.product(device.sms, precisions), 2)
 
 
+@pytest.mark.on("simulated", "emulator")  # elsewhere, blocks need not race
 def test_the_first_tiles_of_a_gemm_do_not_reach_every_sm(device):
     """So a device that dealt tiles in turn would hide audits that go by the tile's index."""
-    if INTERPRETED or not device.simulated:
-        pytest.skip("its blocks need not race")
     gemm = spread_gemm(device, waves=2)
     for call in range(2 + 4):  # the first two have opening audits as well
         run(device, gemm, call=call, audit=range(len(device.sms)), before_replay=gemm.out.neg_)
@@ -252,7 +250,7 @@ def test_owner_and_witnesses_sit_in_different_tpcs(device):
         assert all(one // 2 != other // 2 for one, other in itertools.combinations(parties, 2))
 
 
-@pytest.mark.skipif(not INTERPRETED, reason="calls a kernel's function on CPU tensors")
+@pytest.mark.on("interpreter")  # it calls a kernel's function on CPU tensors
 @pytest.mark.parametrize("bit", [0, 3, 31])
 def test_periodic_flips_do_not_cancel_in_the_fingerprint_of_an_accumulator(bit):
     @triton.jit

@@ -5,10 +5,9 @@ import torch
 
 import corechecker
 from corechecker.records.fault import Fault, arm
-from tests.conftest import INTERPRETED
 from tests.contract.support import healthy_result, judge, outcomes, random_gemm, run, same_bits
 
-pytestmark = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+pytestmark = pytest.mark.on("interpreter")
 
 
 def place(device, checksum, product, replay):

@@ -14,7 +14,7 @@ from corechecker.records.fault import UNITS, Fault, arm
 from corechecker.records.probes import LAPS, OPERATIONS, SIDE, STIR
 from tests.conftest import INTERPRETED
 
-kernels_only = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+kernels_only = pytest.mark.on("interpreter")
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from corechecker.launch import sharing
 from corechecker.records.tiling import Tiling, tilings_for
 from tests.conftest import INTERPRETED
 
+pytestmark = pytest.mark.on("cuda", "emulator", "interpreter")
+
 
 class Layer:
     """One linear layer, with sizes that no tile divides, and a record of what was shared."""
@@ -45,8 +47,6 @@ class Layer:
 
 @pytest.fixture
 def layer(torch_device, monkeypatch, request, routes, emulated):
-    if torch_device.type == "cpu" and not (INTERPRETED or emulated):
-        pytest.skip("needs the kernels")
     return Layer(torch_device, monkeypatch, getattr(request, "param", 256), routes)
 
 

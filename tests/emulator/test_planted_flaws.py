@@ -83,11 +83,10 @@ ONLY_IN_3_7 = (
 )
 
 
-@pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.parametrize(
+    "flaw", [x for x in FLAWS if x not in ONLY_IN_3_7 or triton.__version__.startswith("3.7.")]
+)
 def test_a_flaw_in_the_kernels_is_caught(emulator, objection, flaw):
-    if flaw in ONLY_IN_3_7 and not triton.__version__.startswith("3.7."):
-        pytest.skip("this edit is written for the code that Triton 3.7 makes")
-
     def audited_product():
         device = open_device(CPU)
         gemm = random_gemm(device, "bf16", (1, 96, 128, 512), ("rows", "columns", "rows"))

@@ -13,9 +13,10 @@ from corechecker.faults import Fault
 from tests.checks.support import outcomes, twinning
 from tests.flash import stand_in
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("flash_attn") is None, reason="flash-attn is not installed"
-)
+pytestmark = [
+    pytest.mark.on("cuda", "flash"),
+    pytest.mark.skipif(not importlib.util.find_spec("flash_attn"), reason="no flash-attn"),
+]
 WHERE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

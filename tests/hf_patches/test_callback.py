@@ -161,7 +161,6 @@ def test_counters_reach_the_history_and_the_callbacks_that_run_earlier(trainer_w
     assert shown[-1]["corechecker/findings"] == len(callback.checker.report().findings)
 
 
-@pytest.mark.slow
 def test_counters_reach_tensorboard(trainer_with, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     trainer_with(CoreCheckerCallback(), report_to="tensorboard", logging_steps=2).train()

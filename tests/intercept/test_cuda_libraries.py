@@ -12,6 +12,8 @@ from corechecker.faults import Fault, inject
 from corechecker.runtime import step as steps
 from tests.intercept.test_tf32 import fp32_precision
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
 def gpu(torch_device):

@@ -135,6 +135,7 @@ def test_one_process_over_two_devices(monkeypatch):
     assert (report.faulty_sms, report.gemms_checked) == ({"simulated-1": [17]}, 5)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_one_process_over_two_gpus():
     model = nn.ModuleList(nn.Linear(4096, 4096, device=f"cuda:{n}") for n in range(2))

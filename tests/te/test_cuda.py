@@ -6,9 +6,7 @@ import torch
 from tests.te import cases
 from tests.te.cases import BF16, assert_close, assert_twinned, checked, passes
 
-if not torch.cuda.is_available():
-    pytest.skip("needs a GPU", allow_module_level=True)
-
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 GPU = torch.device("cuda", 0)
 
 
