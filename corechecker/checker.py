@@ -55,8 +55,8 @@ def protect(model: nn.Module, **options: Unpack[Keywords]) -> "Checker":
             step. 1.0 runs all of them twice, and 0 none.
         recompute (True): Compare what gradient checkpointing recomputes with the forward pass.
         gemm ("checksum"): ``"vendor"`` keeps the vendor's GEMMs, and checks each by a twin.
-        min_coverage (None): A step with a smaller share of its matrix FLOPs checked raises
-            CheckError. By default, under half is "partly checked", and warned of once.
+        min_coverage (None): A step with a smaller or unknown share of its matrix FLOPs checked
+            raises CheckError. By default, under half is "partly checked", and warned of once.
         twin_ops (()): Custom ops that repeat bit for bit and may get twins, as ``"library::op"``.
     """
     return Checker(model, Options.of(options))

@@ -10,6 +10,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
+import torch.utils._python_dispatch
 import torch.utils._pytree
 
 Sizes = tuple[int, ...]
@@ -174,7 +175,13 @@ def under_dispatch_mode() -> bool:
 NoDispatchModes, NoTransforms = torch._C._DisableTorchDispatch, torch._C._DisableFuncTorch
 """Context managers that hide ops from dispatch modes, and from torch.func."""
 
-NoFunctionModes = torch._C.DisableTorchFunction
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """Runs ops as a bare thread would. Under ``NoDispatchModes``, a Python kernel may not run."""
+    modes_off = torch.utils._python_dispatch._disable_current_modes
+    with torch._C.DisableTorchFunction(), NoTransforms(), modes_off():
+        yield
 
 
 def set_global_pre_hook(hook: Callable[..., None] | None) -> None:

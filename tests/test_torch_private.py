@@ -180,6 +180,8 @@ def warm_up(function):
     with (
         mock.patch.multiple(trees, create=True, **dict.fromkeys(gpu_only.split(), nothing)),
         mock.patch.object(torch.cuda, "device", nothing),
+        mock.patch.object(torch.accelerator, "device_index", nothing),
+        mock.patch.object(trees, "tree_backend", mock.MagicMock(), create=True),
     ):
         trees.CUDAWarmupNode(wrapped, None, (0, 1), None, 0, None, None, False, 0).run([])
 

@@ -28,7 +28,7 @@ FIRES, CALLED, PRESENT = "fires", "named", "present"
 ABSENT, LOADING = "not loaded", "being imported"
 MISSING, SILENT, UNCALLED = FAILURES = "is missing", "did not fire", "is no longer called"
 
-_CALLED_THROUGH_THEIR_CLASS = "forward", "run", "__call__", "__init__"
+_CALLED_THROUGH_THEIR_CLASS = "forward", "run", "__call__"
 
 
 class Router(Hashable, Protocol):
@@ -66,7 +66,7 @@ class Spy:
     def active(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def run_extension(self, op: str, *others: Any, **options: Any) -> None:
+    def run_extension(self, op: str, /, *others: Any, **options: Any) -> None:
         self.seen.append(op)
 
     def run_kernel(self, call: KernelCall) -> None:
@@ -143,9 +143,7 @@ class Hooks:
 
     def _try_all(self) -> None:
         with (
-            torch_private.NoDispatchModes(),
-            torch_private.NoFunctionModes(),
-            torch_private.NoTransforms(),
+            torch_private.no_modes(),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):

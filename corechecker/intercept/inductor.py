@@ -87,8 +87,9 @@ def _wrap_kernels(router: Router, region: Any) -> int:
     for module in modules:
         for name, kernel in kernels.items():
             wrapper = functools.partial(_routed, router, kernel, sites)
-            if hasattr(compiled := getattr(module, name, None), "run"):
-                router.patches.wrap(compiled, "run", wrapper)
+            compiled = getattr(module, name, None)
+            if method := next((x for x in ("run", name) if hasattr(compiled, x)), None):
+                router.patches.wrap(compiled, method, wrapper)
             else:
                 router.patches.wrap(module, name, wrapper)
     return 0

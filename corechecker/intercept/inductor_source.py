@@ -23,7 +23,7 @@ _IN_ANY_ORDER = re.compile(
 )
 _COMMENT = re.compile(r"^# .*", re.MULTILINE)
 _MULTIPLIES = re.compile(r"\btl\.dot|micro_gemm|brgemm|_heuristics\.template")
-_DEPTH = re.compile(r"^(?:    | *constexpr int64_t )K = ([\w +*/()-]+?);?$", re.MULTILINE)
+_DEPTH = re.compile(r"^(?:    | *constexpr int64_t )K = (?!arg_)([\w +*/()-]+?);?$", re.MULTILINE)
 _OPERANDS = "arg_A", "arg_B", "arg_A_inverse_scale", "arg_B_inverse_scale"
 _BY_REDUCTION = re.compile(
     r"%(mul\w*) :.*aten\.mul\.Tensor\]\(args = \(%unsqueeze\w*, %unsqueeze\w*\)"
@@ -45,7 +45,8 @@ class Kernel(NamedTuple):
         if not isinstance(self.formula, str):
             return self.formula
         written = (x for at, x in enumerate(args) if at not in self.read_only)
-        named = dict(zip(self.parameters, args, strict=False))
+        given = zip(self.parameters, args, strict=False)
+        named = {name: x for name, x in given if isinstance(x, int)}
         try:
             named["outputs"] = next(x for x in written if isinstance(x, Tensor)).numel()
             # It is arithmetic from a module that Inductor has already run.
@@ -89,7 +90,9 @@ def _reached(name: str, texts: Mapping[str, str]) -> list[str]:
 
 def _called(call: ast.Call) -> str:
     match call.func:
-        case ast.Name(id=name) | ast.Attribute(value=ast.Name(id=name), attr="run"):
+        case ast.Name(id=name):
+            return name
+        case ast.Attribute(value=ast.Name(id=name), attr=method) if method in ("run", name):
             return name
     return ""
 

@@ -183,7 +183,7 @@ OTHERS = (
     ),
     Hook(_OWN_LOOP, "torch.autograd", "backward", caller="torch._tensor"),
     Hook(_OWN_LOOP, "torch.amp", "GradScaler.step"),
-    Hook(_OWN_LOOP, _DYNAMO, "_TorchDynamoContext.__init__"),
+    Hook(_OWN_LOOP, _DYNAMO, "_TorchDynamoContext"),
 )
 
 

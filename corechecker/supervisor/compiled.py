@@ -15,7 +15,7 @@ def watch_calls(eval_frame: ModuleType) -> None:
     make = context.__init__
 
     @functools.wraps(make)
-    def made(self: Any, *args: Any, **kwargs: Any) -> None:
+    def made(self: Any, /, *args: Any, **kwargs: Any) -> None:
         make(self, *args, **kwargs)
         self.enter_exit_hooks.append(_entering)
 

@@ -8,7 +8,7 @@ from corechecker.integrations.lightning import CoreCheckerCallback
 from corechecker.supervisor import loop, settings, worker
 
 
-def fit(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def fit(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps what ``fit`` runs in each rank's process, however the strategy starts those."""
     ours = CoreCheckerCallback(
         check_evaluation=settings.given().check_evaluation, **worker.keywords()

@@ -193,7 +193,7 @@ atexit.register(_LOOP.stop)
 os.register_at_fork(after_in_child=_LOOP.forget)
 
 
-def make_optimizer(make: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def make_optimizer(make: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
     """A process that makes an optimizer is one that trains."""
     make(optimizer, *args, **kwargs)
     _LOOP.add(optimizer)

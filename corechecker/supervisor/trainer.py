@@ -29,14 +29,14 @@ _calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """The Trainers that are training and can be resumed, and the number of each one's loop."""
 
 
-def make(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+def make(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     """If the script has our callback, that has wrapped ``train``. We must choose before it does."""
     original(trainer, *args, **kwargs)
     if (steered := vars(trainer).get("train")) is not None:
         trainer.train = functools.wraps(steered)(functools.partial(_resuming, steered, trainer))
 
 
-def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     ours = CoreCheckerCallback(
         check_evaluation=settings.given().check_evaluation, **worker.keywords()
     )
@@ -62,7 +62,7 @@ def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
                 ours.checker.close()  # after an exception, no callback is called
 
 
-def evaluate(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def evaluate(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Our callback is there only while ``train`` runs."""
     if open_checker() or _has_callback(trainer) or not settings.given().check_evaluation:
         return original(trainer, *args, **kwargs)
@@ -73,6 +73,7 @@ def evaluate(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: A
 def _resuming(
     train: Callable[..., Any],
     trainer: Any,
+    /,
     resume_from_checkpoint: Any = None,
     *args: Any,
     **kwargs: Any,

@@ -83,7 +83,7 @@ def open_checker(
     _plant(resumed_step if first_step is None else first_step)
 
 
-def resume(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def resume(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Checkpoints.resume`` and ``choose``, which show that the script can be restarted."""
     global resumed_step
     batch, replicas = kwargs.get("global_batch"), kwargs.get("data_parallel") or world_size()

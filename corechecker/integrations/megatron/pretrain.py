@@ -59,14 +59,14 @@ class ProtectedPretrain:
                 stacklevel=2,
             )
 
-    def _train(self, loop: Any, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _train(self, loop: Any, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """An in-process restart calls this again, with another model and other process groups."""
         try:
             return train(*args, **kwargs)
         finally:
             self._close()
 
-    def _train_step(self, loop: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _train_step(self, loop: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(step).bind(*args, **kwargs).arguments
         optimizer = given["optimizer"]
         if self.checker is None or not self._training:
@@ -104,7 +104,7 @@ def _is_last(iteration: int, args: Any) -> bool:
     return iteration + 1 == getattr(args, "train_iters", None)
 
 
-def _update(checker: Checker, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _update(checker: Checker, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     end_step(checker)
     return update(*args, **kwargs)
 
