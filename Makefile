@@ -19,15 +19,22 @@ EMULATED := $(addprefix tests/contract/test_,training.py voting.py detection.py)
 # The Python layers alone: their extensions need CUDA.
 TE := $(VENV)/te-2.12.0 $(VENV)/te-2.21.0
 FLASH := $(VENV)/flash-2.7.3 $(VENV)/flash-2.8.3
+# torch, Triton and transformers at both ends of the supported range, each in its own environment.
+ENDS := $(VENV)/oldest $(VENV)/newest
+# Triton 3.6's interpreter needs that numpy.
+oldest := torch==2.11.0 triton==3.6.0 transformers==5.17.0 'numpy<2.4'
+newest := --upgrade --upgrade-strategy=eager
+AT_BOTH_ENDS := $(addprefix tests/,intercept/test_hooks.py intercept/test_inductor.py \
+	test_torch_private.py test_short_run.py)
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-versions test-slow lint gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/corechecker demo $(ARGS)
 
 test: $(VENV)/.dev $(addsuffix /.installed,$(OTHER_TRITONS) $(TE) $(FLASH))
 	$(PYTEST)
-	for flash in $(abspath $(FLASH)); do PYTHONPATH=$$flash $(BIN)/python -m pytest --quiet tests/flash || exit; done
+	for flash in $(abspath $(FLASH)); do PYTHONPATH=$$flash $(BIN)/python -m pytest --quiet --flash tests/flash || exit; done
 	$(BIN)/python kernels/compile_report.py
 	$(INTERPRET) $(PYTEST) tests/contract -k 'not ($(SWEEPS))'
 	$(PYTEST) --on=emulator $(EMULATED) -k 'not (selftest_passes or fp16 or tf32) or wgmma'
@@ -35,6 +42,9 @@ test: $(VENV)/.dev $(addsuffix /.installed,$(OTHER_TRITONS) $(TE) $(FLASH))
 		$(PYTEST) --on=emulator tests/contract tests/emulator -k '(selftest_passes and bf16) or flaw_in or schedules' || exit; done
 	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/kernels/test_compile.py -k '(90 and not (fp16 or medium)) or launcher'
 	PYTHONPATH=$(abspath $(NEWEST_TRITON)) $(PYTEST) tests/kernels/test_compile.py -k launcher
+
+test-versions: $(addsuffix /.installed,$(ENDS))
+	for end in $(ENDS); do $$end/bin/python -m pytest --quiet $(AT_BOTH_ENDS) || exit; done
 
 test-slow: $(VENV)/.dev $(addsuffix /.installed,$(OTHER_TRITONS))
 	$(PYTEST) -m slow
@@ -61,6 +71,13 @@ $(VENV)/.core: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.core
 	$(PIP) --constraint constraints.txt --editable '.[all,dev]'
+	touch $@
+
+# With no constraint from pip's own configuration either, so that the newest is the index's.
+$(addsuffix /.installed,$(ENDS)): $(VENV)/%/.installed: pyproject.toml | $(VENV)/.core
+	$(PYTHON) -m venv --without-pip $(@D)
+	PIP_CONSTRAINT=/dev/null $(BIN)/python -m pip --python $(@D)/bin/python install --quiet \
+		--no-compile $($*) --editable . accelerate hypothesis pytest
 	touch $@
 
 $(VENV)/triton-%/.installed: | $(VENV)/.core
