@@ -121,7 +121,7 @@ def test_an_op_that_writes_some_elements_leaves_the_others_to_another_thread(med
     slots, mine = torch.zeros(4), torch.tensor([0, 1])
     with twinning(CPU) as checker:
         meddle(runs.Runs, "deliver", functools.partial(slots[3:].fill_, 7))
-        slots[mine] = 1
+        slots.index_put_((mine,), torch.ones(()))
     assert (slots.tolist(), outcomes(checker)) == ([1, 1, 0, 7], [])
 
 

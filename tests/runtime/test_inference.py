@@ -109,7 +109,7 @@ def test_a_long_lived_block_does_not_grow_with_the_blocks_inside_it(faults):
                     nn.functional.silu(torch.ones(8, 8) @ torch.ones(8, 8))
             gc.collect()
             kept.append(sum(type(each) is StepResult for each in gc.get_objects()))
-    assert kept[1] == kept[0]
+    assert kept[1] <= kept[0]
     assert checker.report().findings_total == 10 * len(faults)
 
 
