@@ -26,6 +26,7 @@ class _Weight(NamedTuple):
 class Weights:
     """Those of a model as a step begins. In a program of one thread it does nothing."""
 
+    @torch.no_grad()
     def __init__(self, model: nn.Module) -> None:
         self._modules: dict[int, list[_Weight]] = {}
         parts: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -41,6 +42,7 @@ class Weights:
                     weights.append(_Weight(x, version_of(x), slice(start, taken[kind])))
         self._samples = {kind: torch.cat(samples) for kind, samples in parts.items()}
 
+    @torch.no_grad()
     def may_have_changed(self, module: nn.Module | None) -> bool:
         """With its submodules'. Of weights that were not there to be sampled, nothing is known."""
         if module is None or (not self._had_company and is_alone()):
@@ -67,6 +69,7 @@ def _sample(x: Tensor) -> Tensor | None:
     local = torch_private.local_data(x)
     if local is None or not (local.is_floating_point() and local.untyped_storage().nbytes()):
         return None
-    size = local.numel()
+    size, local = local.numel(), local.contiguous()
     stride = size // SAMPLE | 1  # odd, so that it meets all columns
-    return local.detach().reshape(-1)[(size - 1) % stride :: stride]
+    count = -(-size // stride)
+    return local.as_strided((count,), (stride,), local.storage_offset() + (size - 1) % stride)
