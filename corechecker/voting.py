@@ -44,19 +44,21 @@ def rule_on(ballot: Ballot, losers: Collection[int] = ()) -> list[Ruling]:
     if repairing:
         # An owner that stored the right tile is not to blame for what memory made of it.
         loser = ballot.owner if ballot.owner_result != winner.result else None
-        rulings.append(Ruling(ballot, "repaired", loser, ballot.owner_grade >= Grade.FAIL))
+        red_handed = ballot.owner_grade >= Grade.FAIL and not ballot.operand_in_doubt
+        rulings.append(Ruling(ballot, "repaired", loser, red_handed))
     elif not dissent and any(vote.stored != winner.stored for vote in ballot.votes):
         rulings.append(Ruling(ballot, "unexplained"))
     if winner.grade < Grade.FAIL:
         return rulings + _faint_errors(ballot, winner.result)
 
     # The winners fail the checksum: either it is wrong, or they are, or an operand changed.
-    if min(ballot.owner_grade, *(vote.grade for vote in ballot.votes)) < Grade.FAIL:
+    owner_met_it = ballot.owner_grade < Grade.FAIL and not ballot.contested
+    if owner_met_it or min(vote.grade for vote in ballot.votes) < Grade.FAIL:
         # Someone met it, so it is sound.
         return unresolved if rulings or winner.grade == Grade.GROSS else []
     distrusted = {*losers, *(ruling.loser for ruling in rulings)}
-    if ballot.checksum_reused or not distrusted.isdisjoint(ballot.checksum_sms):
-        return rulings  # void: it may be stale, or a losing SM had a hand in it
+    if not distrusted.isdisjoint(ballot.checksum_sms):
+        return rulings  # void: a losing SM had a hand in it
     if rulings:
         return unresolved
     return [Ruling(ballot, "unexplained")] if winner.grade == Grade.GROSS else []
@@ -79,6 +81,20 @@ def _owner_seconded(ballot: Ballot) -> Vote | None:
     """With all witnesses at odds, the one that confirms the stored tile."""
     confirming = (v for v in ballot.votes if v.result == v.stored == ballot.owner_result)
     return next(confirming, None)
+
+
+def _excuse_crowds(rulings: list[Ruling]) -> list[Ruling]:
+    """If many SMs of one fused product seem to have had another operand, it changed under them."""
+
+    def in_doubt(ruling: Ruling) -> bool:
+        return ruling.outcome == "repaired" and ruling.ballot.operand_in_doubt
+
+    losses = {(r.ballot.call, r.loser) for r in rulings if in_doubt(r)}
+    crowds = Counter(call for call, _ in losses)
+    return [
+        Ruling(r.ballot, "unresolved") if in_doubt(r) and crowds[r.ballot.call] > FEW else r
+        for r in rulings
+    ]
 
 
 class Tally:
@@ -109,7 +125,7 @@ class Tally:
         # A loss late in the step voids the checksums that the same SM computed earlier.
         losers = set(self._calls_lost)
         losers.update(r.loser for b in ballots for r in rule_on(b) if r.loser is not None)
-        rulings = [ruling for ballot in ballots for ruling in rule_on(ballot, losers)]
+        rulings = _excuse_crowds([r for ballot in ballots for r in rule_on(ballot, losers)])
         self._failed_checksum.update(
             r.loser for r in rulings if r.loser is not None and r.failed_checksum
         )

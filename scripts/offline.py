@@ -1,12 +1,13 @@
 """Compiles the kernels for a GPU that is not there, through the launches that a real one gets."""
 
+import collections
 import contextlib
 import functools
 import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,7 @@ from corechecker.devices.base import LEDGER_CAPACITY
 from corechecker.devices.kernel_device import AS_IT_IS, KernelDevice
 from corechecker.launch.runners import CompiledRunner, Launch, Runner
 from corechecker.options import Options
-from corechecker.records.gemm import Precision
-from corechecker.records.tiling import Tiling, shared_memory, tilings_for
+from corechecker.records.tiling import Tiling, shared_memory
 from corechecker.runtime.attribution import Attributor
 from corechecker.runtime.checks import Checks
 from corechecker.runtime.router import ROUTER
@@ -56,13 +56,20 @@ class Binary:
     def between_tiles(self) -> tuple[int, int] | None:
         """The instructions and barriers that a product runs between one tile's dots and the next's.
 
-        It counts all of the loop that holds both the dots and the TMA stores, a step of K included.
-        None means that the loop over K is not flattened with the loop over tiles.
+        That is the shortest way from the dots, through every TMA of their loop over tiles, and back
+        to them. It leaves out the step of K on that way, and the branches for audits and faults.
+        None means that there is no such loop with a TMA store.
         """
-        loop = [text for _, text in self._loop_of_dots()]
-        if not any("UTMASTG" in text for text in loop):
+        code = dict(self._code())
+        start = next(at for at, text in code.items() if "MMA" in text)
+        on_loop = [at for at, text in code.items() if re.search("MMA|UTMASTG|UTMALDG", text)]
+        stops = [at for at in on_loop if _way(code, start, at) and _way(code, at, start)]
+        if not any("UTMASTG" in code[at] for at in stops):
             return None
-        return len(loop), sum("BAR.SYNC" in text for text in loop)
+        ways = (_way(code, *ends) for ends in itertools.pairwise([*stops, stops[0]]))
+        step = set(min((_way(code, at, at) for at in stops), key=len))
+        texts = [code[at] for way in ways for at in way if at not in step]
+        return len(texts), sum("BAR.SYNC" in text for text in texts)
 
     def loads_ahead(self) -> bool:
         """Whether copies of the operands start before the loop does."""
@@ -102,6 +109,23 @@ class Binary:
             file.flush()
             command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
             return subprocess.run(command, capture_output=True, check=True, text=True).stdout
+
+
+def _way(code: dict[int, str], start: int, goal: int) -> list[int]:
+    """The fewest instructions that lead from one to another, or none."""
+    came_from, queue = {}, collections.deque([start])
+    while queue and goal not in came_from:
+        text = code[at := queue.popleft()].strip()
+        jump = _JUMP.search(text)
+        leaves = re.match(r"(BRA(\.U)? 0x|EXIT|BRX|RET)", text)
+        for successor in ([int(jump[1], 16)] if jump else []) + ([] if leaves else [at + 16]):
+            if successor in code and successor not in came_from:
+                came_from[successor] = at
+                queue.append(successor)
+    way = [goal] if goal in came_from else []
+    while way and came_from[way[-1]] != start:
+        way.append(came_from[way[-1]])
+    return way
 
 
 def flaws(product: Binary, tiling: Tiling) -> list[str]:
@@ -197,15 +221,11 @@ class OfflineDevice(KernelDevice):
 
     def __init__(self, capability: int, driver: OfflineDriver | None = None) -> None:
         self.id = self.name = f"sm_{capability}"
-        self._capability = capability
         self._driver = driver or OfflineDriver(capability)
         self.launched = self._driver.launched
         with self.current():
             runner = CompiledRunner(0, self._driver.library)
         super().__init__(runner, len(self.sms), capability, LEDGER_CAPACITY)
-
-    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
-        return tilings_for(self._capability, precision)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         if triton.runtime.driver._active is self._driver:

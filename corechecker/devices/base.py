@@ -1,6 +1,7 @@
 """What every device does."""
 
 import abc
+import logging
 import random
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +13,14 @@ import torch
 from corechecker.records.fault import ArmedFault
 from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.ledger import VOTE_SLOTS, Ballot, Ledger, SmStatus, most_barred
-from corechecker.records.tiling import Tiling, cdiv
+from corechecker.records.tiling import (
+    Tiling,
+    cdiv,
+    choose_fused,
+    choose_tiling,
+    fused_tilings_for,
+    tilings_for,
+)
 
 if TYPE_CHECKING:
     from corechecker.devices.kernel_device import KernelDevice
@@ -31,11 +39,11 @@ class Stages(Protocol):
     ``faults`` act on the arithmetic alone: no check reads them.
     """
 
-    @property
-    def tiles(self) -> int:
-        """How many there are, once the checksum has been taken."""
+    tiling: Tiling
+    tiles: int
 
-    def checksum(self, faults: Sequence[ArmedFault]) -> None: ...
+    def checksum(self, faults: Sequence[ArmedFault]) -> None:
+        """A fused product takes its checksum later, and there these faults hit it."""
 
     def product(
         self, faults: Sequence[ArmedFault], *, check: bool, audit: range | None = None
@@ -55,16 +63,31 @@ class Device(abc.ABC):
     simulated: bool
     torch_device: torch.device
     sms: tuple[int, ...]
+    capability: int
 
     def __init__(self) -> None:
         self.audit_chance = AUDIT_CHANCE
         """0 turns all audits off, those that open a step too."""
         self.audit_draws = random.Random(0)
         self._lock = threading.RLock()
+        self._fuses = True
 
-    @abc.abstractmethod
     def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
-        """The device's tilings by class of shape. There is always a "small" one."""
+        """Those of the general path, by class of shape. There is always a "small" one."""
+        return tilings_for(self.capability, precision)
+
+    def fused_tilings(self, precision: Precision) -> Mapping[str, Tiling]:
+        return fused_tilings_for(self.capability, precision) if self._fuses else {}
+
+    def tiling_for(self, gemm: Gemm) -> Tiling:
+        precision, sms = gemm.precision, len(self.sms)
+        fused = choose_fused(self.fused_tilings(precision), gemm, sms)
+        return fused or choose_tiling(self.tilings(precision), gemm.shape, gemm.ragged, sms)
+
+    def stop_fusing(self, reason: str) -> None:
+        """Sends all later GEMMs down the general path."""
+        self._fuses = False
+        _say_once(self.name, reason)
 
     @abc.abstractmethod
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> AbstractContextManager[Stages]:
@@ -142,3 +165,17 @@ class Device(abc.ABC):
             return _NO_TILES
         stride = cdiv(tiles, max(1, len(self.sms) // VOTE_SLOTS))
         return range(self.audit_draws.randrange(stride), tiles, stride)
+
+
+_said: set[str] = set()
+
+
+def _say_once(name: str, reason: str) -> None:
+    if name not in _said:
+        _said.add(name)
+        logging.getLogger("corechecker").warning(
+            "corechecker's fused kernel cannot be used on the %s: %s. Its GEMMs take the general "
+            "path, which checks as much and costs more. Please report this as a bug.",
+            name,
+            reason,
+        )

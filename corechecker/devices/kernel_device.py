@@ -9,19 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
+from triton import __version__
 
 from corechecker.devices.base import LEDGER_CAPACITY, Device
 from corechecker.errors import CheckError
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import sm_ids_kernel
 from corechecker.kernels.numerics import INTERPRETED
-from corechecker.launch.arguments import Flavour, stages_of
-from corechecker.launch.gemm import DeviceLauncher, Form
+from corechecker.launch.gemm import DeviceLauncher, Form, KernelStages
 from corechecker.launch.plan import Grid, Hardware, set_words
 from corechecker.launch.runners import CompiledRunner, Runner
-from corechecker.launch.stages import GemmLaunch
 from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm, Precision, Versions
+from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.ledger import (
     LATEST_BALLOTS,
     VOTE_SLOTS,
@@ -33,7 +32,7 @@ from corechecker.records.ledger import (
     most_barred,
 )
 from corechecker.records.limit import Grade, checksum_weights
-from corechecker.records.tiling import Tiling, cdiv, shared_memory, tilings_for
+from corechecker.records.tiling import Tiling, cdiv, shared_memory
 
 AS_IT_IS = contextlib.nullcontext()
 
@@ -42,6 +41,7 @@ class KernelDevice(Device):
     def __init__(self, runner: Runner, sm_ids: int, capability: int, capacity: int) -> None:
         """``sm_ids`` is the bound on SM ids, which may have gaps."""
         super().__init__()
+        self.capability = capability
         here, words = self.torch_device, set_words(sm_ids)
         with torch.inference_mode(False):  # the host updates these outside inference mode too
             self._buffers = at.DeviceBuffers(
@@ -65,7 +65,7 @@ class KernelDevice(Device):
             runner=runner,
             hardware=Hardware(len(self.sms), words, capability, shared_memory(capability)),
             buffers=self._buffers,
-            tilings=lambda precision: device.tilings(precision),
+            tiling_for=lambda gemm: device.tiling_for(gemm),
             place=(lambda *grid: device.place(*grid)) if INTERPRETED.value else None,
         )
         self.synchronize()
@@ -75,34 +75,47 @@ class KernelDevice(Device):
         return self
 
     def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[ArmedFault] = ()) -> None:
-        if faults:
-            super().checked_gemm(gemm, call, faults)
-            return
         with self._lock, self.current():
-            form, tensors = self.launcher.form_of(gemm, None), (gemm.a, gemm.b, gemm.out)
-            self.launcher.launch(form, *tensors, gemm.versions, call, self.choose_audit, gemm)
+            form = self._bound_form(gemm, None)
+            audit = self.choose_audit(form.plan.tiles)
+            self.launcher.launch(form, gemm.a, gemm.b, gemm.out, call, audit, gemm, faults)
 
-    def checked_mm(
-        self, form: Form, a: torch.Tensor, b: torch.Tensor, versions: Versions | None, call: int
-    ) -> torch.Tensor:
+    def checked_mm(self, form: Form, a: torch.Tensor, b: torch.Tensor, call: int) -> torch.Tensor:
         """``checked_gemm`` for a product whose ``form`` came from ``launcher.known_mm``."""
         with self._lock:
+            audit = self.choose_audit(form.plan.tiles)
             if (context := self.current()) is AS_IT_IS:
-                return self.launcher.launch(form, a, b, None, versions, call, self.choose_audit)
+                return self.launcher.launch(form, a, b, None, call, audit)
             with context:
-                return self.launcher.launch(form, a, b, None, versions, call, self.choose_audit)
+                return self.launcher.launch(form, a, b, None, call, audit)
 
     @contextlib.contextmanager
-    def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator[GemmLaunch]:
+    def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator[KernelStages]:
         with self._lock, self.current():
-            yield GemmLaunch(self.launcher, gemm, tiling)
+            yield KernelStages(self.launcher, gemm, self._bound_form(gemm, tiling))
+
+    def _bound_form(self, gemm: Gemm, tiling: Tiling | None) -> Form:
+        form = self.launcher.form_of(gemm, tiling)
+        if not form.launches:
+            try:
+                self.launcher.bind(gemm, form, check=True, remember=tiling is None)
+            except Exception as error:
+                if tiling or not form.plan.tiling.fused:
+                    raise
+                self.stop_fusing(f"it does not compile with Triton {__version__} ({error!r:.300})")
+                return self._bound_form(gemm, None)
+        return form
+
+    def stop_fusing(self, reason: str) -> None:
+        with self._lock:
+            super().stop_fusing(reason)
+            self.launcher.forget_forms()
 
     def compile_ahead(self, gemms: Mapping[Tiling, Gemm]) -> None:
         launcher, jobs = self.launcher, []
         with self._lock, self.current():
             for tiling, gemm in gemms.items():
-                plan = launcher.form_of(gemm, tiling).plan
-                jobs += launcher.jobs(gemm, plan, Flavour(), stages_of(plan, Flavour()))
+                jobs += launcher.jobs(gemm, launcher.form_of(gemm, tiling).plan)
             launcher.runner.compile(jobs)
 
     def drain(self) -> Ledger:
@@ -116,16 +129,12 @@ class KernelDevice(Device):
             self._buffers.sm_status.bitwise_and_((1 << at.STATUS_BITS) - 1)
             self.synchronize()  # the next GEMM may run on another stream
             queued, self.launcher.tiles_queued = self.launcher.tiles_queued, 0
-            self.launcher.encodings.clear()
-            # With no dispute to explain it, the program changes tensors behind torch's back.
-            self.launcher.encodings.enabled &= not totals[at.STALE.value] or bool(rows)
         return Ledger(
             ballots=tuple(merge_late_votes(map(_read_ballot, rows))),
             replayed=totals[at.REPLAYED.value],
             unwitnessed=totals[at.UNWITNESSED.value],
             overflowed=logged - len(rows),
             miscounted=queued - totals[at.COMPUTED.value],
-            stale=totals[at.STALE.value],
             non_finite=non_finite,
         )
 
@@ -175,7 +184,6 @@ class CudaDevice(KernelDevice):
             )
         self.id, self.name = f"GPU-{gpu.uuid}", gpu.name
         self.torch_device = torch.device("cuda", index)
-        self.capability = 10 * gpu.major + gpu.minor
         blocks = 32 * gpu.multi_processor_count
         with self.current():
             found = torch.zeros(1 + blocks, dtype=torch.int32, device=self.torch_device)
@@ -184,10 +192,7 @@ class CudaDevice(KernelDevice):
         # Other work may have kept that kernel off some SMs. Without gaps, all ids are known.
         gapless = sm_ids == gpu.multi_processor_count
         self.sms = tuple(range(sm_ids) if gapless else sorted(set(seen)))
-        super().__init__(CompiledRunner(index), sm_ids, self.capability, capacity)
-
-    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
-        return tilings_for(self.capability, precision)
+        super().__init__(CompiledRunner(index), sm_ids, 10 * gpu.major + gpu.minor, capacity)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         if torch.cuda.current_device() == self.torch_device.index:
@@ -273,7 +278,8 @@ def _read_ballot(row: list[int]) -> Ballot:
         rewritten=bool(state & at.REWRITTEN.value),
         extent=(rows, columns),
         transposed=transposed,
-        checksum_reused=bool(state & at.REUSED.value),
+        contested=bool(state & at.CONTESTED.value),
+        operand_in_doubt=bool(state & at.OPERAND_IN_DOUBT.value),
         checksum_sms=frozenset(
             32 * i + bit
             for i, word in enumerate(row[at.RECORD.value :])

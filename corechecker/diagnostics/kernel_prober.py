@@ -33,7 +33,7 @@ BLOCKS_PER_SM = 4
 ROUNDS = 1 if INTERPRETED.value else 1024
 SQUARE_BYTES = 4 * SIDE * SIDE
 
-Common = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int]
+Common = tuple[torch.Tensor, torch.Tensor | None, int, int]
 """What both kernels take: readings, placement, faults and the launch's number."""
 
 Launched = tuple[list[tuple[torch.Tensor, torch.Tensor]], torch.Tensor]
@@ -61,7 +61,7 @@ class KernelProber:
         readings = torch.full(
             (2, grid.blocks, probes.CELLS.value), -1, dtype=torch.int64, device=torch_device
         )
-        table = fault_table(tuple(faults), torch_device) if faults else None
+        table = fault_table(tuple(faults), torch_device).data_ptr() if faults else 0
         common = readings, grid.placement, table, next(self._launches)
         with device.current():
             if isinstance(probe, UnitProbe):

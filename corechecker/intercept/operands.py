@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corechecker import torch_private
-from corechecker.records.gemm import Gemm, Precision, Ragged, Versions
+from corechecker.records.gemm import Gemm, Precision, Ragged
 from corechecker.records.tiling import cdiv
 
 Reading = tuple[Gemm, Tensor]
@@ -84,8 +83,6 @@ def _read_product(
         fits = all(s in (1, t) for s, t in zip(addend.shape[::-1], shape[::-1], strict=False))
         if not (fits and addend.dim() <= dims and _is_like(addend, a, a.dtype, dtype)):
             return None
-    # Compiled code, which alone uses out= throughout, reuses buffers without counting versions.
-    versions = _versions(a, b) if out is None and dims == 2 else None
     if out is None:
         out = a.new_empty(shape, dtype=dtype)
     elif _is_like(out, a, dtype) and _can_hold(out, shape):
@@ -98,16 +95,7 @@ def _read_product(
         return None
     # With beta == 0 torch never reads the addend, so a NaN in it must not spread.
     addend = None if addend is None or beta == 0 else addend.expand(out.shape)
-    gemm = Gemm(
-        a=a,
-        b=b,
-        out=out,
-        precision=precision,
-        addend=addend,
-        alpha=alpha,
-        beta=beta,
-        versions=versions,
-    )
+    gemm = Gemm(a=a, b=b, out=out, precision=precision, addend=addend, alpha=alpha, beta=beta)
     return gemm, out
 
 
@@ -131,13 +119,6 @@ def _apart(x: Tensor, out: Tensor) -> Tensor:
 def _extent(x: Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
-
-def _versions(a: Tensor, b: Tensor) -> Versions | None:
-    if a.element_size() != 2 or a.is_inference() or b.is_inference():
-        return None
-    # b's gradient is a product with a, in the forward and in the backward pass alike.
-    return torch_private.version(a), torch_private.version(b), b.requires_grad
 
 
 def _in_place(dims: int) -> Reader:

@@ -13,13 +13,21 @@ from corechecker.kernels.blocks import (
     status_of,
     take,
 )
-from corechecker.kernels.geometry import Tile, addresses, count_tiles_n, locate, tile_in
-from corechecker.kernels.injection import ACCUMULATOR, corrupt
+from corechecker.kernels.geometry import (
+    Tile,
+    addresses,
+    count_tiles_n,
+    locate,
+    position_of,
+    tile_in,
+)
+from corechecker.kernels.injection import corrupt
 from corechecker.kernels.layout import (
     BARRED,
     ENCODE_QUEUE,
     EXPECT_QUEUE,
     DeviceBuffers,
+    Injection,
     Problem,
     Scratch,
 )
@@ -29,10 +37,9 @@ from corechecker.records import limit
 CHUNK = tl.constexpr(64)
 """Rows of a panel that one item of the encoding covers."""
 
-GRAIN = tl.constexpr(128)
-"""Columns that one weighted sum of a published encoding covers."""
+STRIDE = tl.constexpr(128)
+"""The part of K that the expected sums take at a time, in bf16."""
 
-WIDEST_TILE = tl.constexpr(limit.WIDEST_TILE)
 ENCODING_ERROR = tl.constexpr(limit.ENCODING_ERROR)
 LIMIT_FACTOR = tl.constexpr(limit.LIMIT_FACTOR)
 LIMIT_FLOOR = tl.constexpr(limit.LIMIT_FLOOR)
@@ -54,12 +61,6 @@ def panel_of(p: Problem, group: tl.tensor, tile_n: tl.tensor, CFG: tl.constexpr)
 
 
 @triton.jit
-def weights_from(buffers: DeviceBuffers, column: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """A column's weight does not depend on the tiling, so that GEMMs can share an encoding."""
-    return tl.load(buffers.weights + tl.cast(column, tl.int32) % WIDEST_TILE + tl.arange(0, COUNT))
-
-
-@triton.jit
 def encoded_at(
     p: Problem, s: Scratch, group: tl.tensor, tile_n: tl.tensor, CFG: tl.constexpr
 ) -> tl.tensor:
@@ -69,25 +70,14 @@ def encoded_at(
     return s.encoded + panel_of(p, group, tile_n, CFG) * ((p.k + CHUNK - 1) // CHUNK * CHUNK)
 
 
-@triton.jit
-def published_at(
-    encoding: tl.tensor, grain: tl.tensor, rows: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """For GRAIN columns of a matrix: each row's weighted sum, then each tile's sum of squares."""
-    blocks = (rows + 255) // 256
-    sums = encoding + grain.to(tl.int64) * blocks * 272
-    return sums, sums + blocks * 256
-
-
-@triton.jit(do_not_specialize=["launch", "items", "share"])
+@triton.jit(do_not_specialize=["items", "share"])
 def encode_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: tl.constexpr,
     placement: tl.tensor,
-    faults: tl.tensor,
-    launch: tl.tensor,
+    faults: Injection,
     items: tl.tensor,
     share: tl.tensor,
 ) -> None:
@@ -106,8 +96,8 @@ def encode_kernel(
             columns = tile_n * CFG.BLOCK_N + tl.arange(0, CFG.BLOCK_N)
             inside = (ks < end)[:, None] & (columns < p.n)[None, :]
             b = widen(load_operand(addresses(p.b, group, ks, columns), inside, CFG.precision))
-            sums = tl.sum(b * weights_from(buffers, tile_n * CFG.BLOCK_N, CFG.BLOCK_N)[None, :], 1)
-            sums = corrupt(sums[:, None], end - first, 1, faults, sm, launch, item, ACCUMULATOR)
+            sums = tl.sum(b * tl.load(buffers.weights + tl.arange(0, CFG.BLOCK_N))[None, :], 1)
+            sums = corrupt(sums[:, None], end - first, 1, faults.checksums, sm, faults.launch, item)
             tl.store(
                 encoded_at(p, s, group, tile_n, CFG) + ks[:, None], sums, mask=(ks < end)[:, None]
             )
@@ -118,74 +108,24 @@ def encode_kernel(
         item = take(queue, share, items)
 
 
-@triton.jit
-def load_encoded(
-    p: Problem,
-    s: Scratch,
-    reused: tl.tensor,
-    t: Tile,
-    ks: tl.tensor,
-    wanted: tl.tensor,
-    CFG: tl.constexpr,
-) -> tl.tensor:
-    """``B·w`` at the ``wanted`` of ``ks``, for an item's panels."""
-    panels = (t.tile_n + tl.arange(0, CFG.panels))[None, :]
-    if reused is None:
-        inside = wanted[:, None] & (panels < count_tiles_n(p, CFG))
-        encoded = tl.load(
-            encoded_at(p, s, t.group, panels, CFG) + ks[:, None], mask=inside, other=0.0
-        )
-    else:
-        encoded = tl.full((ks.shape[0], CFG.panels), 0, tl.float32)
-        for i in tl.static_range(CFG.BLOCK_N // GRAIN):
-            grains = panels * (CFG.BLOCK_N // GRAIN) + i
-            sums, _squares = published_at(reused, grains, p.k)
-            inside = wanted[:, None] & (grains * GRAIN < p.n)
-            encoded += tl.load(sums + ks[:, None], mask=inside, other=0.0)
-    return encoded
-
-
-@triton.jit
-def gather_squares(
-    p: Problem, s: Scratch, reused: tl.tensor, tiles_m: tl.tensor, t: Tile, CFG: tl.constexpr
-) -> None:
-    """``‖B‖²`` of an item's panels, from the tiles of the GEMM that published their encoding."""
-    panels = t.tile_n + tl.arange(0, CFG.panels)
-    total = tl.full((CFG.panels, CHUNK), 0, tl.float32)
-    for first in range(0, tiles_m, CHUNK):
-        places = (first + tl.arange(0, CHUNK))[None, :]
-        for i in tl.static_range(CFG.BLOCK_N // GRAIN):
-            grains = panels[:, None] * (CFG.BLOCK_N // GRAIN) + i
-            _sums, squares = published_at(reused, grains, p.k)
-            inside = (places < tiles_m) & (grains * GRAIN < p.n)
-            total += tl.load(squares + places, mask=inside, other=0.0)
-    tl.store(s.b_squares + panels, tl.sum(total, 1), mask=panels < count_tiles_n(p, CFG))
-
-
-@triton.jit(do_not_specialize=["launch", "items", "share", "splits", "reused_tiles_m"])
+@triton.jit(do_not_specialize=["items", "share", "splits"])
 def expect_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: tl.constexpr,
     placement: tl.tensor,
-    faults: tl.tensor,
-    launch: tl.tensor,
+    faults: Injection,
     items: tl.tensor,
     share: tl.tensor,
     splits: tl.tensor,
-    reused: tl.tensor,
-    reused_tiles_m: tl.tensor,
-    published: tl.tensor,
 ) -> None:
     """``expected = A·(B·w)`` and ``‖a‖²`` for every row.
 
     An item is one row of tiles, ``CFG.panels`` panels, and one of ``splits`` parts of K. The parts
     are added in any order: the sums only choose what to replay, and never reach the product.
-    ``reused`` is B's encoding from an earlier GEMM, and ``published`` gets A's for a later one.
-    Either may be None; see sharing.py.
     """
-    STEP: tl.constexpr = GRAIN if CFG.precision == "bf16" or published is not None else CFG.BLOCK_K
+    STEP: tl.constexpr = STRIDE if CFG.precision == "bf16" else CFG.BLOCK_K
     await_previous_kernel(CFG)
     sm = current_sm(placement, 0)
     queue = s.counters + EXPECT_QUEUE
@@ -200,7 +140,7 @@ def expect_kernel(
         end = tl.minimum(start + part, t.k_end)
         if (t.row < t.row_end) & (start < end):
             within = tl.arange(0, CFG.BLOCK_M)
-            rows = t.row + within
+            rows, panels = t.row + within, (t.tile_n + tl.arange(0, CFG.panels))[None, :]
             high_sums = tl.full((CFG.BLOCK_M, CFG.panels), 0, tl.float32)
             low_sums = tl.full((CFG.BLOCK_M, CFG.panels), 0, tl.float32)
             squares = tl.full((CFG.BLOCK_M,), 0, tl.float32)
@@ -209,17 +149,11 @@ def expect_kernel(
                 in_a = (rows < t.row_end)[:, None] & (ks < end)[None, :]
                 a = load_operand(addresses(p.a, t.group, rows, ks), in_a, CFG.precision)
                 wide = widen(a)
-                more_squares = tl.sum(wide * wide, 1)
-                squares += more_squares
-                if published is not None:
-                    own_sums, own_squares = published_at(
-                        published, tl.cast(k // GRAIN, tl.int32), p.m
-                    )
-                    own = tl.sum(wide * weights_from(buffers, k, GRAIN)[None, :], 1)
-                    tl.store(own_sums + rows, own, mask=t.tile_n == 0)
-                    tl.store(own_squares + t.tile_m, tl.sum(more_squares, 0), mask=t.tile_n == 0)
+                squares += tl.sum(wide * wide, 1)
+                in_b = (ks < end)[:, None] & (panels < width)
+                encoded = encoded_at(p, s, t.group, panels, CFG) + ks[:, None]
+                encoded = tl.load(encoded, mask=in_b, other=0.0)
                 # One bf16 or TF32 value for B·w would be far coarser than the accumulator.
-                encoded = load_encoded(p, s, reused, t, ks, ks < end, CFG)
                 if CFG.precision == "bf16":
                     high = narrow(encoded, tl.bfloat16)
                     low = narrow(encoded - widen(high), tl.bfloat16)
@@ -230,16 +164,12 @@ def expect_kernel(
                 high_sums = dot(a, high, high_sums, CFG.precision)
                 low_sums = dot(a, low, low_sums, CFG.precision)
             sums = high_sums + low_sums
-            height = t.row_end - t.row
-            sums = corrupt(sums, height, width - t.tile_n, faults, sm, launch, item, ACCUMULATOR)
-            panels = (t.tile_n + tl.arange(0, CFG.panels))[None, :]
+            height, across = t.row_end - t.row, width - t.tile_n
+            sums = corrupt(sums, height, across, faults.checksums, sm, faults.launch, -1 - item)
             expected = s.expected + (t.tile_m * width + panels) * CFG.BLOCK_M + within[:, None]
             tl.atomic_add(expected, sums, mask=panels < width, sem="relaxed")
             if t.tile_n == 0:
                 tl.atomic_add(s.a_squares + t.tile_m * CFG.BLOCK_M + within, squares, sem="relaxed")
-            if reused is not None:
-                if (t.tile_m == 0) & (start == 0):
-                    gather_squares(p, s, reused, reused_tiles_m, t, CFG)
             sign(s.a_sms + t.tile_m * CFG.words, sm)
         share -= 1
         item = take(queue, share, items)
@@ -256,10 +186,9 @@ class Limits(NamedTuple):
 
 
 @triton.jit
-def limits_of(p: Problem, s: Scratch, t: Tile, CFG: tl.constexpr) -> Limits:
-    within = tl.arange(0, CFG.BLOCK_M)
-    tile = t.tile_m * count_tiles_n(p, CFG) + t.tile_n
-    expected = tl.load(s.expected + tile * CFG.BLOCK_M + within)
+def limits_of(p: Problem, s: Scratch, t: Tile, within: tl.tensor, CFG: tl.constexpr) -> Limits:
+    """For the rows ``within`` a tile."""
+    expected = tl.load(s.expected + position_of(p, t, CFG) * CFG.BLOCK_M + within)
     a_squares = tl.load(s.a_squares + t.tile_m * CFG.BLOCK_M + within)
     b_squares = tl.load(s.b_squares + panel_of(p, t.group, t.tile_n, CFG))
 
@@ -277,9 +206,9 @@ def limits_of(p: Problem, s: Scratch, t: Tile, CFG: tl.constexpr) -> Limits:
 
 
 @triton.jit
-def grade(acc: tl.tensor, limits: Limits, buffers: DeviceBuffers, t: Tile) -> tl.tensor:
+def grade(acc: tl.tensor, limits: Limits, buffers: DeviceBuffers) -> tl.tensor:
     """The Grade of each row. Every comparison is written so that NaN fails."""
-    weights = weights_from(buffers, t.column, acc.shape[1])
+    weights = tl.load(buffers.weights + tl.arange(0, acc.shape[1]))
     residual = tl.abs(tl.sum(acc * weights[None, :], 1) - limits.expected)
     bound = tl.sqrt(tl.sum(acc * acc, 1)) * limits.slope + limits.offset
     # A flipped exponent can overflow its own limit.

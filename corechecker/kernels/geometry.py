@@ -92,6 +92,18 @@ def tile_at(p: Problem, index: tl.tensor, tiles: tl.tensor, CFG: tl.constexpr) -
 
 
 @triton.jit
+def extent(p: Problem, t: Tile, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's rows and columns that are not padding."""
+    return tl.minimum(t.row_end - t.row, CFG.BLOCK_M), tl.minimum(p.n - t.column, CFG.BLOCK_N)
+
+
+@triton.jit
+def position_of(p: Problem, t: Tile, CFG: tl.constexpr) -> tl.tensor:
+    """Where the scratch has a tile's sums and its record: row after row."""
+    return t.tile_m * count_tiles_n(p, CFG) + t.tile_n
+
+
+@triton.jit
 def addresses(x: Matrix, group: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     start = x.data + group.to(tl.int64) * x.group_stride
     down = rows.to(tl.int64)[:, None] * x.row_stride

@@ -1,4 +1,10 @@
-"""Fault injection. With ``faults=None`` none of it is compiled."""
+"""Injected faults. They come as arguments, so that they meet the very kernels that users run.
+
+A block first asks ``choose`` which faults hit its item, and then passes the answer to ``strike``.
+These serve Triton and Gluon kernels alike, so the caller brings each element's indices.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,47 +19,68 @@ OUTPUT = tl.constexpr(SITES.index("output"))
 SM, SITE, CHANCE, SEED, STRIKES_LEFT, ROWS, COLUMNS, RUN, PERIOD = map(tl.constexpr, range(9))
 CLEAR, FLIP, SCALE, SHIFT, RMS_SHIFT, LOW, HIGH, CELLS = map(tl.constexpr, range(9, 17))
 
+MOST_ON_AN_SM, MOST_FAULTS = 31, 1 << 16
+"""What the answer of ``choose`` has room for."""
+
+
+class Target(NamedTuple):
+    """A tile without its padding, and the strikes on it."""
+
+    height: Any
+    width: Any
+    rms: Any  # of its accumulator
+    table: Any
+    strikes: Any
+
 
 @triton.jit
-def corrupt(
-    x: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    faults: tl.tensor,
-    sm: tl.tensor,
-    launch: tl.tensor,
-    item: tl.tensor,
-    AT: tl.constexpr,
-) -> tl.tensor:
-    """Applies the faults that ``sm`` has at site AT to the part of ``x`` that is not padding."""
-    if faults is not None:
-        for i in range(tl.load(faults).to(tl.int32)):
-            fault = faults + 1 + i * CELLS
-            if (tl.load(fault + SM) == sm) & (tl.load(fault + SITE) == AT):
-                who = mix(tl.load(fault + SEED).to(tl.uint64)) + (sm * 65536 + i).to(tl.uint64)
-                draw = mix(mix(who) + (launch.to(tl.uint64) << 32) + item.to(tl.uint64))
+def cells_at(address: tl.tensor) -> tl.tensor:
+    return tl.cast(address, tl.int64).to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def choose(table: tl.tensor, sm: tl.tensor, launch: tl.tensor, item: tl.tensor) -> tl.tensor:
+    """The strikes on this item, or 0. ``table`` is an address, or 0 if nothing is injected.
+
+    From the lowest bit: 32 for which of the SM's faults strike, 16 for where those begin in the
+    table, and 15 random ones.
+    """
+    strikes = sm.to(tl.int64) * 0
+    if table != 0:
+        dice = mix((tl.cast(launch, tl.uint64) << 32) + tl.cast(item, tl.uint64))
+        first = strikes
+        for i in range(tl.load(cells_at(table)).to(tl.int32)):
+            fault = cells_at(table) + 1 + i * CELLS
+            first += (tl.load(fault + SM) < sm).to(tl.int64)
+            if tl.load(fault + SM) == sm:
+                draw = mix(tl.load(fault + SEED).to(tl.uint64) + dice)
                 if (draw >> 2).to(tl.int64) < tl.load(fault + CHANCE):
-                    left = tl.load(fault + STRIKES_LEFT).to(tl.pointer_type(tl.int64))
-                    if tl.atomic_add(left, -1) > 0:
-                        x = strike(x, rows, columns, fault, (mix(draw + 1) >> 33).to(tl.int32))
-    return x
+                    if tl.atomic_add(cells_at(tl.load(fault + STRIKES_LEFT)), -1) > 0:
+                        strikes |= 1 << (i - first)
+        if strikes != 0:
+            strikes |= first << 32 | (dice >> 49).to(tl.int64) << 48
+    return strikes
 
 
 @triton.jit
 def spaced(
-    SPAN: tl.constexpr,
+    places: tl.tensor,
     size: tl.tensor,
     count: tl.tensor,
     run: tl.tensor,
     given: tl.tensor,
     draw: tl.tensor,
 ) -> tl.tensor:
-    """Marks ``count`` runs among the first ``size`` of SPAN places, ``given`` or evenly apart."""
+    """Marks ``count`` runs among the first ``size`` places, ``given`` or evenly apart."""
     period = tl.where(given > 0, given, tl.maximum(size // count, run))
     slack = tl.where(given > 0, tl.maximum(size - (count - 1) * period - run, 0), period - run)
-    places = tl.arange(0, SPAN)
-    offset = places - draw % (slack + 1)
-    return (offset >= 0) & (offset % period < run) & (offset // period < count) & (places < size)
+    start = draw % (slack + 1)
+    length = tl.maximum(tl.minimum(tl.minimum(count, size) * period, size - start), 0)
+    # In fixed point, offset / period. Dividing each offset would take far more registers.
+    reciprocal, offset = (1 << 30) // period + 1, (places - start).to(tl.uint32)
+    fraction = offset * (reciprocal << 2).to(tl.uint32)
+    in_run = fraction <= tl.where(run < period, (run * reciprocal << 2) - 1, -1).to(tl.uint32)
+    return (offset < length.to(tl.uint32)) & in_run
 
 
 @triton.jit
@@ -65,25 +92,87 @@ def cell(fault: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rms_of(x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Of a tile whose padding is zero."""
+    return tl.sqrt(tl.sum(tl.sum(x * x, 1), 0) / (height * width))
+
+
+@triton.jit
 def strike(
-    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, fault: tl.tensor, draw: tl.tensor
+    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, target: Target, AT: tl.constexpr
 ) -> tl.tensor:
-    rows, columns = tl.minimum(rows, x.shape[0]), tl.minimum(columns, x.shape[1])
-    down = spaced(x.shape[0], rows, cell(fault, ROWS), 1, 0, draw >> 16)
-    run, period = cell(fault, RUN), cell(fault, PERIOD)
-    along = spaced(x.shape[1], columns, cell(fault, COLUMNS), run, period, draw & 0xFFFF)
-    wide = widen(x)
-    excluded = (tl.abs(wide) < cell(fault, LOW)) | (tl.abs(wide) > cell(fault, HIGH))
-    if cell(fault, FLIP) != 0:
+    """Applies the strikes at site AT to ``x``, which has those ``rows`` and ``columns`` of a tile."""
+    height, width, rms, table, strikes = target
+    fault, left = cells_at(table) + 1 + (strikes >> 32 & 0xFFFF) * CELLS, strikes.to(tl.int32)
+    while left != 0:
+        draw = (mix((tl.load(fault + SEED) ^ strikes).to(tl.uint64)) >> 33).to(tl.int32)
+        run, period = cell(fault, RUN), cell(fault, PERIOD)
+        hit = spaced(rows, height, cell(fault, ROWS), 1, 0, draw >> 16)
+        hit &= (left & 1 != 0) & (cell(fault, SITE) == AT)
+        hit = hit & spaced(columns, width, cell(fault, COLUMNS), run, period, draw & 0xFFFF)
+        wide = widen(x)
+        hit &= ~((tl.abs(wide) < cell(fault, LOW)) | (tl.abs(wide) > cell(fault, HIGH)))
         bits = x.to(tl.int32 if x.dtype == tl.float32 else tl.int16, bitcast=True)
         bits = (bits & ~cell(fault, CLEAR).to(bits.dtype)) ^ cell(fault, FLIP).to(bits.dtype)
-        changed = bits.to(x.dtype, bitcast=True)
-    else:
-        shift = cell(fault, SHIFT)
-        if cell(fault, RMS_SHIFT) != 0:
-            inside = (tl.arange(0, x.shape[0]) < rows)[:, None]
-            inside &= (tl.arange(0, x.shape[1]) < columns)[None, :]
-            squares = tl.sum(tl.sum(tl.where(inside, wide * wide, 0.0), 1), 0)
-            shift = tl.sqrt(squares / (rows * columns)) * cell(fault, RMS_SHIFT)
+        share = cell(fault, RMS_SHIFT)
+        shift = tl.where(share != 0, rms * share, cell(fault, SHIFT))
         changed = narrow(wide * cell(fault, SCALE) + shift, x.dtype)
-    return tl.where(down[:, None] & along[None, :] & ~excluded, changed, x)
+        changed = tl.where(cell(fault, FLIP) != 0, bits.to(x.dtype, bitcast=True), changed)
+        x = tl.where(hit, changed, x)
+        fault, left = fault + CELLS, left >> 1
+    return x
+
+
+@triton.jit
+def strike_small(
+    x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    table: tl.tensor,
+    strikes: tl.tensor,
+    AT: tl.constexpr,
+) -> tl.tensor:
+    """``strike`` for a whole tile in a Triton kernel that has registers to spare."""
+    if strikes != 0:
+        down, along = tl.minimum(height, x.shape[0]), tl.minimum(width, x.shape[1])
+        rows, columns = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+        target = Target(down, along, rms_of(widen(x), down, along), table, strikes)
+        x = strike(x, rows, columns, target, AT)
+    return x
+
+
+@triton.jit
+def strike_in_memory(
+    room: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    LEFT: tl.constexpr,
+    target: Target,
+    AT: tl.constexpr,
+) -> None:
+    """``strike`` for the ``columns`` from LEFT of a tile that would fill the registers.
+
+    The block has just stored them in ``room``, row after row. It takes some ``rows`` at a time.
+    """
+    tl.debug_barrier()
+    for first in range(0, target.height, rows.shape[0]):
+        down, along = first + rows[:, None], columns[None, :]
+        cells = room + down * columns.shape[0] + along
+        part = strike(tl.load(cells), down, LEFT + along, target, AT)
+        tl.debug_barrier()  # several threads may hold one element
+        tl.store(cells, part)
+    tl.debug_barrier()
+
+
+@triton.jit
+def corrupt(
+    x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    table: tl.tensor,
+    sm: tl.tensor,
+    launch: tl.tensor,
+    item: tl.tensor,
+) -> tl.tensor:
+    """``choose`` and ``strike_small`` in one, for the sums of a checksum."""
+    return strike_small(x, height, width, table, choose(table, sm, launch, item), ACCUMULATOR)

@@ -44,13 +44,36 @@ class Scratch(NamedTuple):
     b_sms: Any  # int32 [panel, word], zeroed: a bit for each SM that encoded it
     a_sms: Any  # int32 [tile_m, word], zeroed: a bit for each SM that formed its expected sums
     owner_sms: Any  # int32 [word], zeroed: a bit for each SM that has had an opening audit
-    b_squares: Any  # fp32 [panel], zeroed
-    a_squares: Any  # fp32 [tile_m, row], zeroed
-    expected: Any  # fp32 [tile_m, tile_n, row], zeroed
-    encoded: Any  # fp32 [panel, k]
-    suspects: Any  # int64 [suspect, RECORD]
+    b_squares: Any  # general: fp32 [panel], zeroed
+    a_squares: Any  # general: fp32 [tile_m, row], zeroed
+    expected: Any  # fp32, zeroed. General: [tile, row]. Fused: [tile, quarter, sum and scale]
+    lines: Any  # fused: int32 [tile_m, then tile_n], zeroed: FAILED and TAINTED
+    encoded: Any  # fp32. General: [panel, k]. Fused: [half of a tile-row, then of a panel, k]
+    observed: Any  # fused: fp32 [tile, warp, left or right, sum and squares]
+    suspects: Any  # int64 [tile, RECORD]
+    filed: Any  # int32: the tiles to replay
     replay_tiles: Any  # [block, row, column]: where a witness puts its result
+    accumulators: Any  # fp32 [block, row, column]: a witness's, or one that a fault is to strike
     next_zeroed: Any  # int32: the next call's zeroed buffers, for the replay to wipe
+
+
+class Audit(NamedTuple):
+    """The tiles to replay whatever their grade: ``range(phase, end, stride)``, and each SM's first
+    until its status has all the bits of ``opening``.
+    """
+
+    stride: Any
+    phase: Any
+    end: Any
+    opening: Any
+
+
+class Injection(NamedTuple):
+    """The addresses of two tables of faults, or 0, and a number that varies their draws."""
+
+    tiles: Any
+    checksums: Any
+    launch: Any
 
 
 class DeviceBuffers(NamedTuple):
@@ -71,6 +94,7 @@ class KernelConfig(NamedTuple):
     BLOCK_M: int
     BLOCK_N: int
     BLOCK_K: int
+    fused: bool
     precision: str
     error_per_term: float
     ragged: str
@@ -78,7 +102,6 @@ class KernelConfig(NamedTuple):
     has_addend: bool
     a_tma: str  # TMA reads A by "rows" or by "columns"; empty for pointers
     b_tma: str
-    out_tma: str  # with this, loads also run ahead from one tile into the next
     dependent_launch: bool
     panels: int  # that one item of the expected sums covers
     words: int  # 32-bit words in a set of SMs; a power of two
@@ -90,17 +113,25 @@ EXPECT_QUEUE = tl.constexpr(2)
 PRODUCT_QUEUE = tl.constexpr(4)
 FILED = tl.constexpr(6)
 CLOSED = tl.constexpr(7)
-COUNTERS = 8
+# Of the fused path alone
+VERIFIED = tl.constexpr(8)  # items
+WANTED = tl.constexpr(9)  # 1 if there is a tile to replay
+READY = tl.constexpr(10)  # 1 once those are filed
+MOVED = tl.constexpr(11)  # 1 if a block of the product changed its SM
+COUNTERS = 12
+
+# Scratch.lines
+FAILED = tl.constexpr(1)  # one of its tiles did
+TAINTED = tl.constexpr(2)  # a watched SM encoded for it
 
 # DeviceBuffers.totals
 LOGGED = tl.constexpr(0)
 REPLAYED = tl.constexpr(1)
 UNWITNESSED = tl.constexpr(2)
 COMPUTED = tl.constexpr(3)
-STALE = tl.constexpr(4)
-NON_FINITE = tl.constexpr(5)  # 1 if any of the bits below is set
-BARRED_SMS = tl.constexpr(6)  # the only one that outlasts a step
-CALL_BITS = tl.constexpr(7)  # from here, 32 bits to a cell: the calls that met NaN or infinity
+NON_FINITE = tl.constexpr(4)  # 1 if any of the bits below is set
+BARRED_SMS = tl.constexpr(5)  # the only one that outlasts a step
+CALL_BITS = tl.constexpr(6)  # from here, 32 bits to a cell: the calls that met NaN or infinity
 MOST_CALLS = tl.constexpr(1 << 20)  # later ones have no bit
 TOTALS = CALL_BITS.value + MOST_CALLS.value // 32
 
@@ -116,6 +147,8 @@ OWNER_RESULT = tl.constexpr(7)
 OWNER_GRADE = tl.constexpr(8)
 ADDEND = tl.constexpr(9)  # the fingerprint of the addend that the owner saw
 EXTENT = tl.constexpr(10)  # only in a ballot: the tiling's rows << 16 | its columns
+# Until then, two cells bring the fused product's other warps what injection.choose gave its loader.
+TILE_STRIKES, CHECKSUM_STRIKES = CALL, EXTENT
 FIRST_SLOT = tl.constexpr(11)
 RECORD = tl.constexpr(32)
 
@@ -136,11 +169,14 @@ VOTE_SLOTS = tl.constexpr(ledger.VOTE_SLOTS)
 OWED = tl.constexpr(8)  # it is more than an audit
 DECIDED = tl.constexpr(16)
 REWRITTEN = tl.constexpr(32)
-REUSED = tl.constexpr(64)  # its checksum rests on another GEMM's encoding
+READ_BACK = tl.constexpr(64)  # by its owner, so it has OWNER_RESULT and ADDEND
 TRANSPOSED = tl.constexpr(128)
 CONFIRMED = tl.constexpr(256)  # a witness has computed the owner's tile
 DOUBTED = tl.constexpr(512)  # a witness has seen something wrong
 LATE = tl.constexpr(1024)  # shifted by the slot: it voted after the other two had decided
+MISROUNDED = tl.constexpr(1 << 15)  # as its owner found, in the fused product
+CONTESTED = tl.constexpr(8192)  # these two are Ballot's
+OPERAND_IN_DOUBT = tl.constexpr(16384)
 
 NOBODY = tl.constexpr(-1)
 WATCHED = tl.constexpr(int(SmStatus.WATCHED))

@@ -15,6 +15,7 @@ FP16_UNPAIR = tl.constexpr(
     "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
 )
 QUIET_NAN = tl.constexpr(0x7FC00000)
+BF16_TINY, FP16_TINY = tl.constexpr(2.0**-126), tl.constexpr(2.0**-25)
 
 
 @triton.jit
@@ -68,6 +69,13 @@ def widen_tile(x: tl.tensor) -> tl.tensor:
         UNPAIR: tl.constexpr = BF16_UNPAIR if x.dtype == tl.bfloat16 else FP16_UNPAIR
         wide = tl.inline_asm_elementwise(UNPAIR, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
     return wide
+
+
+@triton.jit
+def rounding_excess(result: tl.tensor, exact: tl.tensor) -> tl.tensor:
+    """How far a 16-bit result is off, beyond half an ulp. Up to its TINY, that may be underflow."""
+    HALF_ULP: tl.constexpr = 2.0**-8 if result.dtype == tl.bfloat16 else 2.0**-11
+    return tl.fma(tl.abs(exact), -HALF_ULP, tl.abs(widen_tile(result) - exact))
 
 
 @triton.jit

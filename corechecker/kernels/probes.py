@@ -8,7 +8,7 @@ import triton.language as tl
 
 from corechecker.kernels.blocks import current_sm
 from corechecker.kernels.geometry import part_of, tile_in
-from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, corrupt
+from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, choose, strike_small
 from corechecker.kernels.layout import Matrix, Problem
 from corechecker.kernels.numerics import INTERPRETED, dot, mix, narrow_tile, widen
 from corechecker.kernels.product import accumulate
@@ -196,13 +196,13 @@ def through_shared(operands: tl.tensor, turn: tl.tensor, STAGES: tl.constexpr) -
     return folded
 
 
-@triton.jit(do_not_specialize=["launch", "operation", "rounds"])
+@triton.jit(do_not_specialize=["faults", "launch", "operation", "rounds"])
 def unit_kernel(
     operands: tl.tensor,
     results: tl.tensor,
     readings: tl.tensor,
     placement: tl.tensor,
-    faults: tl.tensor,
+    faults: tl.int64,
     launch: tl.tensor,
     operation: tl.tensor,
     rounds: tl.tensor,
@@ -238,23 +238,24 @@ def unit_kernel(
             z = through_shared(operands, turn, STAGES)
         else:
             z = on_tensor_cores(a, b, UNIT)
-        if faults is not None:
+        if faults != 0:
             sm, item = current_sm(placement, 0), tl.program_id(0) * rounds + turn
             side = tl.full((), SIDE, tl.int32)
-            x = corrupt(floats_of(z), side, side, faults, sm, launch, item, ACCUMULATOR)
-            z = words_of(corrupt(x, side, side, faults, sm, launch, item, OUTPUT))
+            strikes = choose(faults, sm, launch, item)
+            x = strike_small(floats_of(z), side, side, faults, strikes, ACCUMULATOR)
+            z = words_of(strike_small(x, side, side, faults, strikes, OUTPUT))
         if turn == 0:
             tl.store(results + tl.program_id(0) * SIDE * SIDE + places, z.to(tl.int32))
         folded = stir(folded ^ z)
     report(readings, first, placement, digest_of(folded, 0))
 
 
-@triton.jit(do_not_specialize=["launch", "rows", "columns"])
+@triton.jit(do_not_specialize=["faults", "launch", "rows", "columns"])
 def tile_kernel(
     p: Problem,
     readings: tl.tensor,
     placement: tl.tensor,
-    faults: tl.tensor,
+    faults: tl.int64,
     launch: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -275,9 +276,10 @@ def tile_kernel(
         t = tile_in(p, index // tile_n, index % tile_n, CFG)
         height, width, item = rows - t.row, columns - t.column, block * tiles + index
         acc = accumulate(p, p.a.data, p.b.data, t, CFG)
-        acc = corrupt(acc, height, width, faults, sm, launch, item, ACCUMULATOR)
+        strikes = choose(faults, sm, launch, item)
+        acc = strike_small(acc, height, width, faults, strikes, ACCUMULATOR)
         rounded = narrow_tile(acc, p.a.data.dtype.element_ty)
-        rounded = corrupt(rounded, height, width, faults, sm, launch, item, OUTPUT)
+        rounded = strike_small(rounded, height, width, faults, strikes, OUTPUT)
         pointers, inside = part_of(mine, p, t, 0, 0, CFG.BLOCK_M, CFG.BLOCK_N)
         tl.store(pointers, acc, mask=inside)
         digest += digest_of(stir(words_of(acc)) ^ words_of(widen(rounded)), index)

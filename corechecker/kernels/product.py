@@ -1,4 +1,4 @@
-"""The product. The replay shares its dot routine and epilogue, so that the bits agree."""
+"""The general product. The replay shares its dot routine and epilogue, so that the bits agree."""
 
 import triton
 import triton.language as tl
@@ -13,22 +13,30 @@ from corechecker.kernels.blocks import (
     take,
 )
 from corechecker.kernels.checksum import DOUBT, INFINITY, PASS, grade, limits_of, worst
-from corechecker.kernels.fingerprint import fingerprint
-from corechecker.kernels.geometry import Tile, addresses, part_of, tile_at
-from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, corrupt
-from corechecker.kernels.layout import DeviceBuffers, Matrix, Problem, Scratch
+from corechecker.kernels.fingerprint import PIECE, fingerprint
+from corechecker.kernels.geometry import Tile, addresses, extent, part_of, position_of, tile_at
+from corechecker.kernels.injection import (
+    ACCUMULATOR,
+    OUTPUT,
+    Target,
+    choose,
+    rms_of,
+    strike_in_memory,
+)
+from corechecker.kernels.layout import Audit, DeviceBuffers, Injection, Matrix, Problem, Scratch
 from corechecker.kernels.numerics import (
+    BF16_TINY,
+    FP16_TINY,
     INTERPRETED,
     dot,
     load_operand,
     narrow_tile,
+    rounding_excess,
     row_maxima,
     widen,
-    widen_tile,
 )
 
 WIDEST_PIECE = tl.constexpr(32 if INTERPRETED else 64)  # the interpreter's tiles are small
-WIDEST_TMA_PIECE = tl.constexpr(128)
 
 LONGEST_LANE = 8
 """In tiles. A longer one pauses less often, but holds up the GEMM more if its block starts late."""
@@ -79,10 +87,9 @@ def accumulate(
     b_described: tl.tensor,
     t: Tile,
     CFG: tl.constexpr,
-    zero: tl.tensor = 0.0,
 ) -> tl.tensor:
     """One tile of ``A·B`` in fp32. Padding is zero."""
-    acc = tl.full((CFG.BLOCK_M, CFG.BLOCK_N), zero, tl.float32)
+    acc = tl.full((CFG.BLOCK_M, CFG.BLOCK_N), 0, tl.float32)
     if CFG.a_tma != "":
         for k in range(0, p.k, CFG.BLOCK_K):
             a = fetch(a_described, t.row, k, CFG.a_tma)
@@ -105,12 +112,14 @@ def accumulate(
 
 
 @triton.jit
-def finish(acc: tl.tensor, p: Problem, t: Tile, LEFT: tl.constexpr, CFG: tl.constexpr) -> tl.tensor:
-    """``alpha·acc + beta·addend`` in fp32, where ``acc`` starts at the tile's column LEFT."""
+def finish(
+    acc: tl.tensor, p: Problem, t: Tile, top: tl.tensor, LEFT: tl.constexpr, CFG: tl.constexpr
+) -> tl.tensor:
+    """``alpha·acc + beta·addend`` in fp32, where ``acc`` starts at the tile's ``top`` and LEFT."""
     if CFG.scaled:
         acc *= p.alpha
     if CFG.has_addend:
-        pointers, inside = part_of(p.addend, p, t, 0, LEFT, acc.shape[0], acc.shape[1])
+        pointers, inside = part_of(p.addend, p, t, top, LEFT, acc.shape[0], acc.shape[1])
         acc += widen(tl.load(pointers, mask=inside, other=0.0)) * p.beta
     return acc
 
@@ -121,9 +130,8 @@ def grade_rounding(result: tl.tensor, exact: tl.tensor, CFG: tl.constexpr) -> tl
     if result.dtype == tl.float32:
         grades = tl.full((CFG.BLOCK_M,), PASS, tl.int32)
     else:
-        HALF_ULP: tl.constexpr = 2.0**-8 if result.dtype == tl.bfloat16 else 2.0**-11
-        TINY: tl.constexpr = 2.0**-126 if result.dtype == tl.bfloat16 else 2.0**-25
-        excess = tl.fma(tl.abs(exact), -HALF_ULP, tl.abs(widen_tile(result) - exact))
+        TINY: tl.constexpr = BF16_TINY if result.dtype == tl.bfloat16 else FP16_TINY
+        excess = rounding_excess(result, exact)
         if CFG.has_addend:
             excess = tl.where(tl.abs(exact) < INFINITY, excess, 0.0)  # an attention mask is -inf
         grades = tl.where(row_maxima(excess) <= TINY, PASS, DOUBT)
@@ -131,51 +139,85 @@ def grade_rounding(result: tl.tensor, exact: tl.tensor, CFG: tl.constexpr) -> tl
 
 
 @triton.jit
+def room_in(s: Scratch, CFG: tl.constexpr) -> tl.tensor:
+    """Where this block can lay out an accumulator."""
+    return s.accumulators + tl.program_id(0).to(tl.int64) * (CFG.BLOCK_M * CFG.BLOCK_N)
+
+
+@triton.jit
+def strike_part(
+    x: tl.tensor, room: tl.tensor, LEFT: tl.constexpr, target: Target, AT: tl.constexpr
+) -> tl.tensor:
+    # This adds zero. It keeps the compiler from working out every address ahead, in registers.
+    room = (room + (target.strikes >> 63) * 4).to(tl.pointer_type(x.dtype))
+    columns = tl.arange(0, x.shape[1])
+    places = room + tl.arange(0, x.shape[0])[:, None] * x.shape[1] + columns[None, :]
+    tl.debug_barrier()
+    if x.shape[1] <= WIDEST_PIECE or INTERPRETED:
+        tl.store(places, x)
+        strike_in_memory(room, tl.arange(0, PIECE), columns, LEFT, target, AT)
+        x = tl.load(places)
+    else:  # Triton's own would change the whole accumulator's layout, and spill
+        given = [x.to(tl.int32, bitcast=True), places.to(tl.int64)]
+        tl.inline_asm_elementwise("st.global.b32 [$2], $1;", "=r,r,l", given, tl.int32, False, 1)
+        strike_in_memory(room, tl.arange(0, PIECE), columns, LEFT, target, AT)
+        x = tl.inline_asm_elementwise("ld.global.b32 $0, [$2];", "=r,r,l", given, x.dtype, False, 1)
+    return x
+
+
+@triton.jit
 def write(
-    target: Matrix,
-    described: tl.tensor,
     acc: tl.tensor,
     p: Problem,
     t: Tile,
-    faults: tl.tensor,
-    sm: tl.tensor,
-    launch: tl.tensor,
-    index: tl.tensor,
+    room: tl.tensor,
+    target: Target,
     LEFT: tl.constexpr,
     CFG: tl.constexpr,
 ) -> tl.tensor:
     """The epilogue, for the tile's columns from LEFT. Returns each row's grade for its rounding.
 
-    It works in pieces, to keep a wide tile within its registers. A fault needs the tile whole.
-    ``described`` is the target's TMA descriptor, or None.
+    It works in pieces, to keep a wide tile within its registers.
     """
-    if faults is None and acc.shape[1] > (WIDEST_PIECE if described is None else WIDEST_TMA_PIECE):
+    if acc.shape[1] > WIDEST_PIECE:
         HALF: tl.constexpr = acc.shape[1] // 2
         left, right = tl.split(tl.permute(tl.reshape(acc, (CFG.BLOCK_M, 2, HALF)), (0, 2, 1)))
-        grades = write(target, described, left, p, t, faults, sm, launch, index, LEFT, CFG)
-        grades |= write(target, described, right, p, t, faults, sm, launch, index, LEFT + HALF, CFG)
+        grades = write(left, p, t, room, target, LEFT, CFG)
+        grades |= write(right, p, t, room, target, LEFT + HALF, CFG)
     else:
-        exact = finish(acc, p, t, LEFT, CFG)
-        result = narrow_tile(exact, target.data.dtype.element_ty)
-        height, width = t.row_end - t.row, p.n - t.column
-        result = corrupt(result, height, width, faults, sm, launch, index, OUTPUT)
+        exact = finish(acc, p, t, 0, LEFT, CFG)
+        result = narrow_tile(exact, p.out.data.dtype.element_ty)
+        if target.strikes != 0:
+            result = strike_part(result, room, LEFT, target, OUTPUT)
         grades = grade_rounding(result, exact, CFG)
-        if described is None:
-            pointers, inside = part_of(target, p, t, 0, LEFT, CFG.BLOCK_M, acc.shape[1])
-            tl.store(pointers, result, mask=inside)
-        elif CFG.out_tma == "rows":
-            described.store([t.row, t.column + LEFT], result)
-        else:
-            described.store([t.column + LEFT, t.row], result.T)
+        pointers, inside = part_of(p.out, p, t, 0, LEFT, CFG.BLOCK_M, acc.shape[1])
+        tl.store(pointers, result, mask=inside)
     return grades
 
 
 @triton.jit
-def await_stores() -> None:
-    """Triton only waits until a TMA store has left shared memory, not until it has arrived."""
-    CODE: tl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(CODE, "=r", [], tl.int32, False, 1)
-    tl.debug_barrier()
+def open_record(
+    p: Problem,
+    s: Scratch,
+    t: Tile,
+    fields: tl.tensor,
+    index: tl.tensor,
+    state: tl.tensor,
+    owner: tl.tensor,
+    owner_grade: tl.tensor,
+    CFG: tl.constexpr,
+) -> tl.tensor:
+    """With every slot free. ``fields`` is ``arange(RECORD)``, to which Gluon gives its layout."""
+    cells = tl.where(fields == at.INDEX, index, at.NOBODY)
+    cells = tl.where(fields == at.STATE, state, cells)
+    cells = tl.where(fields == at.GROUP, t.group, cells)
+    cells = tl.where(fields == at.ROW, t.row, cells)
+    cells = tl.where(fields == at.COLUMN, t.column, cells)
+    cells = tl.where(fields == at.OWNER, owner, cells)
+    cells = tl.where(fields == at.OWNER_GRADE, owner_grade, cells)
+    record = s.suspects + position_of(p, t, CFG) * at.RECORD
+    tl.store(record + fields, cells.to(tl.int64))
+    return record
 
 
 @triton.jit
@@ -190,63 +232,48 @@ def file_suspect(
     owed: tl.tensor,
     CFG: tl.constexpr,
 ) -> None:
-    """Opens a record, with every slot free, for a tile that has just been stored."""
+    """For a tile that has just been stored."""
+    state = at.READ_BACK | tl.where(owed, at.OWED, 0)
+    record = open_record(p, s, t, tl.arange(0, at.RECORD), index, state, owner, owner_grade, CFG)
     # Reading the tile back now lets the vote tell a wrong result from a later change in memory.
-    result = fingerprint(p.out, p, t, CFG)
-    fields = tl.arange(0, at.RECORD)
-    record = tl.full((at.RECORD,), at.NOBODY, tl.int64)
-    record = tl.where(fields == at.INDEX, index, record)
-    record = tl.where(fields == at.STATE, tl.where(owed, at.OWED, 0), record)
-    record = tl.where(fields == at.GROUP, t.group, record)
-    record = tl.where(fields == at.ROW, t.row, record)
-    record = tl.where(fields == at.COLUMN, t.column, record)
-    record = tl.where(fields == at.OWNER, owner, record)
-    record = tl.where(fields == at.OWNER_RESULT, result, record)
-    record = tl.where(fields == at.OWNER_GRADE, owner_grade, record)
+    tl.store(record + at.OWNER_RESULT, fingerprint(p.out, p, t, CFG))
     if CFG.has_addend:  # no checksum covers it
-        record = tl.where(fields == at.ADDEND, fingerprint(p.addend, p, t, CFG), record)
+        tl.store(record + at.ADDEND, fingerprint(p.addend, p, t, CFG))
     slot = tl.atomic_add(s.counters + at.FILED, 1, sem="relaxed")
-    tl.store(s.suspects + slot.to(tl.int64) * at.RECORD + fields, record)
+    tl.store(s.filed + slot, position_of(p, t, CFG))
     tl.atomic_add(buffers.totals + at.UNWITNESSED, owed.to(tl.int64), sem="relaxed")
 
 
 @triton.jit
-def claim_opening_audit(
-    s: Scratch, buffers: DeviceBuffers, sm: tl.tensor, due: tl.tensor
+def is_audited(
+    s: Scratch,
+    buffers: DeviceBuffers,
+    audit: Audit,
+    index: tl.tensor,
+    sm: tl.tensor,
+    due: tl.tensor,
 ) -> tl.tensor:
-    """Whether this block is its SM's first to ask in this GEMM. If so, one ``due`` bit is set."""
-    first = sign(s.owner_sms, sm)
-    tl.atomic_or(buffers.sm_status + sm, tl.where(first, due & -due, 0), sem="relaxed")
-    return first
+    """``due`` has the bits of the SM's opening audits to come. Its first block to ask sets one."""
+    audited = (index % audit.stride == audit.phase) & (index < audit.end)
+    if due != 0:
+        first = sign(s.owner_sms, sm)
+        tl.atomic_or(buffers.sm_status + sm, tl.where(first, due & -due, 0), sem="relaxed")
+        audited |= first
+    return audited
 
 
-@triton.jit(
-    do_not_specialize=[
-        "launch",
-        "lanes",
-        "share",
-        "tiles",
-        "audit_stride",
-        "audit_phase",
-        "audit_end",
-        "opening",
-    ]
-)
+@triton.jit(do_not_specialize=["lanes", "share", "tiles"])
 def product_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: tl.constexpr,
     placement: tl.tensor,
-    faults: tl.tensor,
-    launch: tl.tensor,
+    faults: Injection,
     lanes: tl.tensor,
     share: tl.tensor,
     tiles: tl.tensor,
-    audit_stride: tl.tensor,
-    audit_phase: tl.tensor,
-    audit_end: tl.tensor,
-    opening: tl.tensor,
+    audit: Audit,
     CHECK: tl.constexpr,
 ) -> None:
     """``out = alpha·A·B + beta·addend``. Each block takes lanes from a queue until it is empty.
@@ -255,35 +282,34 @@ def product_kernel(
     between the threads, each of which only keeps two bits of grade for its rows of each tile.
 
     With CHECK, the block then files a tile for replay if a grade is not PASS, if its SM is watched,
-    or if ``index % audit_stride == audit_phase`` and ``index < audit_end``. It also files each SM's
-    first tile, until the SM's status has all the bits of ``opening``.
+    or if it is audited.
     """
     await_previous_kernel(CFG)
     sm = current_sm(placement, 0)
     status = status_of(buffers, sm)
     queue = s.counters + at.PRODUCT_QUEUE
     share = allowance(queue, share, status & at.QUARANTINED != 0)
-    opening &= ~status
+    opening = audit.opening & ~status
     a_described, b_described = describe_operands(p, CFG)
-    out_described, zero = None, 0.0
-    if CFG.out_tma != "":
-        tl.assume(p.k > 0)  # or the loop over tiles is compiled a second time, for an empty K
-        # With a zero that it can see, ptxas takes two instructions to clear each register.
-        zero = (sm >> 30).to(tl.float32)
-        PIECE: tl.constexpr = min(CFG.BLOCK_N, WIDEST_TMA_PIECE)
-        out_described = describe(p.out, p.m, p.n, CFG.BLOCK_M, PIECE, CFG.out_tma)
     lane = take(queue, share, lanes)
     while lane < lanes:
         grades, done = tl.full((CFG.BLOCK_M,), 0, tl.int32), 0
-        for each in tl.range(lane, tiles, lanes, flatten=CFG.out_tma != ""):
+        for each in range(lane, tiles, lanes):
             index = tl.cast(each, tl.int32)  # the interpreter counts in Python's integers
             t = tile_at(p, index, tiles, CFG)
             if CFG.ragged != "rows" or t.row < t.row_end:
-                acc = accumulate(p, a_described, b_described, t, CFG, zero)
-                height, width = t.row_end - t.row, p.n - t.column
-                acc = corrupt(acc, height, width, faults, sm, launch, index, ACCUMULATOR)
-                checked = grade(acc, limits_of(p, s, t, CFG), buffers, t) if CHECK else PASS
-                rounded = write(p.out, out_described, acc, p, t, faults, sm, launch, index, 0, CFG)
+                acc = accumulate(p, a_described, b_described, t, CFG)
+                strikes = choose(faults.tiles, sm, faults.launch, index)
+                height, width = extent(p, t, CFG)
+                rms = 0.0
+                if strikes != 0:
+                    rms = rms_of(acc, height, width)
+                    struck = Target(height, width, rms, faults.tiles, strikes)
+                    acc = strike_part(acc, room_in(s, CFG), 0, struck, ACCUMULATOR)
+                target = Target(height, width, rms, faults.tiles, strikes)
+                limits = limits_of(p, s, t, tl.arange(0, CFG.BLOCK_M), CFG)
+                checked = grade(acc, limits, buffers) if CHECK else PASS
+                rounded = write(acc, p, t, room_in(s, CFG), target, 0, CFG)
                 grades |= tl.maximum(checked, rounded) << 2 * done
             done += 1
         # The host compares this with what it queued: a tile that nobody took was not checked.
@@ -295,9 +321,7 @@ def product_kernel(
                 owner = tl.full((), at.NOBODY, tl.int32)
                 status |= status_of(buffers, sm)
             watched = status & at.WATCHED != 0
-            if watched | ((worst(grades) | opening | audit_end) != 0):
-                if CFG.out_tma != "":
-                    await_stores()
+            if watched | ((worst(grades) | opening | audit.end) != 0):
                 for each in range(lane, tiles, lanes):
                     index = tl.cast(each, tl.int32)
                     t = tile_at(p, index, tiles, CFG)
@@ -305,10 +329,8 @@ def product_kernel(
                     grades >>= 2
                     if t.row < t.row_end:
                         owed = watched | (owner_grade != PASS)
-                        audited = (index % audit_stride == audit_phase) & (index < audit_end)
-                        if opening != 0:
-                            audited |= claim_opening_audit(s, buffers, sm, opening)
-                            opening = 0
+                        audited = is_audited(s, buffers, audit, index, sm, opening)
+                        opening = 0
                         if owed | audited:
                             file_suspect(p, s, buffers, t, index, owner, owner_grade, owed, CFG)
         share -= 1

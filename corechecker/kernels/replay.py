@@ -10,19 +10,31 @@ from corechecker.kernels.checksum import (
     FAIL,
     GROSS,
     INFINITY,
+    PASS,
     grade,
     limits_of,
     panel_of,
     worst,
 )
-from corechecker.kernels.fingerprint import PIECE, accumulator_fingerprint, fingerprint
-from corechecker.kernels.geometry import Tile, part_of, tile_at
-from corechecker.kernels.injection import ACCUMULATOR, corrupt
-from corechecker.kernels.layout import DeviceBuffers, Matrix, Problem, Scratch
-from corechecker.kernels.numerics import INTERPRETED, widen
-from corechecker.kernels.product import accumulate, describe_operands, write
+from corechecker.kernels.fingerprint import PIECE, fingerprint, total_of, words_of
+from corechecker.kernels.geometry import Tile, extent, part_of, tile_at
+from corechecker.kernels.injection import (
+    ACCUMULATOR,
+    OUTPUT,
+    Target,
+    choose,
+    rms_of,
+    strike,
+    strike_in_memory,
+)
+from corechecker.kernels.layout import DeviceBuffers, Injection, Matrix, Problem, Scratch
+from corechecker.kernels.numerics import INTERPRETED, narrow, widen
+from corechecker.kernels.product import accumulate, describe_operands, finish, room_in
+from corechecker.kernels.quarters import grade_quarters, verify
+from corechecker.records import ledger
 
 WIPE = tl.constexpr(2048)
+ISOLATED = tl.constexpr(ledger.ISOLATED)
 SLIVER = tl.constexpr(32 if INTERPRETED else 1)
 """Rows measured at a time. A dissent is rare, so few registers matter more than speed."""
 
@@ -48,6 +60,44 @@ def replay_tile_for(s: Scratch, t: Tile, CFG: tl.constexpr) -> Matrix:
     """This block's replay tile, as a matrix that holds only tile ``t``."""
     row = tl.program_id(0).to(tl.int64) * CFG.BLOCK_M - t.row
     return Matrix(s.replay_tiles + row * CFG.BLOCK_N - t.column, 0, CFG.BLOCK_N, 1)
+
+
+@triton.jit
+def examine(
+    acc: tl.tensor,
+    p: Problem,
+    s: Scratch,
+    buffers: DeviceBuffers,
+    t: Tile,
+    target: Target,
+    CFG: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fills the replay tile. Gives the accumulator's fingerprint, its grade on the general path,
+    and whether it is finite.
+
+    It goes through memory, some rows at a time. That is far quicker to compile than a whole tile.
+    """
+    room, rows, columns = room_in(s, CFG), tl.arange(0, PIECE), tl.arange(0, CFG.BLOCK_N)
+    tl.debug_barrier()  # the last tile may still be in use
+    tl.store(room + tl.arange(0, CFG.BLOCK_M)[:, None] * CFG.BLOCK_N + columns[None, :], acc)
+    if target.strikes != 0:
+        strike_in_memory(room, rows, columns, 0, target, ACCUMULATOR)
+    tl.debug_barrier()
+    words = tl.full((PIECE, CFG.BLOCK_N), 0, tl.uint64)
+    grades, probe = tl.full((PIECE,), PASS, tl.int32), tl.full(words.shape, 0, tl.float32)
+    for first in tl.range(0, CFG.BLOCK_M, PIECE, num_stages=1):
+        positions = (first + rows)[:, None] * CFG.BLOCK_N + columns[None, :]
+        part = tl.load(room + positions)
+        words += words_of(part, positions)
+        probe += part * 0  # NaN for all that is not finite
+        if not CFG.fused:
+            grades = tl.maximum(grades, grade(part, limits_of(p, s, t, first + rows, CFG), buffers))
+        result = narrow(finish(part, p, t, first, 0, CFG), p.out.data.dtype.element_ty)
+        if target.strikes != 0:
+            result = strike(result, (first + rows)[:, None], columns[None, :], target, OUTPUT)
+        pointers, inside = part_of(replay_tile_for(s, t, CFG), p, t, first, 0, PIECE, CFG.BLOCK_N)
+        tl.store(pointers, result, mask=inside)
+    return total_of(words) >> at.GRADE_BITS, worst(grades), tl.sum(tl.sum(probe, 1), 0) == 0
 
 
 @triton.jit
@@ -81,12 +131,13 @@ def watch_dissenters(
     buffers: DeviceBuffers,
     record: tl.tensor,
     state: tl.tensor,
+    owner_result: tl.tensor,
     truth: tl.tensor,
     by_sums: tl.tensor,
     true_sums: tl.tensor,
 ) -> None:
     """One whose accumulator alone is wrong goes on voting: no other loss may ever convict it."""
-    if tl.load(record + at.OWNER_RESULT) != truth:
+    if owner_result != truth:
         watch(buffers, tl.load(record + at.OWNER), True)
     for slot in range(at.VOTE_SLOTS):
         voted, result, _stored, sums, _grade = read_vote(record, state, slot)
@@ -115,6 +166,7 @@ def log_ballot(
     t: Tile,
     record: tl.tensor,
     state: tl.tensor,
+    owner_result: tl.tensor,
     call: tl.tensor,
     CFG: tl.constexpr,
 ) -> None:
@@ -129,6 +181,7 @@ def log_ballot(
         settled &= fields != slots * at.SLOT + at.FIRST_SLOT + at.SLOT_TPC
         cells = tl.load(record + fields, mask=settled, other=0, volatile=True)
         cells = tl.where(fields == at.STATE, state, tl.where(fields == at.CALL, call, cells))
+        cells = tl.where(fields == at.OWNER_RESULT, owner_result, cells)
         cells = tl.where(fields == at.EXTENT, CFG.BLOCK_M * 65536 + CFG.BLOCK_N, cells)
         tl.store(ballot + fields, cells)
         words = tl.arange(0, CFG.words)
@@ -138,9 +191,8 @@ def log_ballot(
 
 
 @triton.jit
-def note_non_finite(buffers: DeviceBuffers, acc: tl.tensor, call: tl.tensor) -> None:
-    """A non-finite operand leaves its whole row or column of the product so."""
-    if (worst(tl.where(tl.abs(tl.sum(acc, 1)) < INFINITY, 0, 1)) != 0) & (call < at.MOST_CALLS):
+def note_non_finite(buffers: DeviceBuffers, call: tl.tensor) -> None:
+    if call < at.MOST_CALLS:
         bit = tl.full((), 1, tl.int64) << (call & 31)
         tl.atomic_or(buffers.totals + at.CALL_BITS + (call >> 5), bit, sem="relaxed")
         tl.atomic_or(buffers.totals + at.NON_FINITE, 1, sem="relaxed")
@@ -160,10 +212,10 @@ def store_error(cell: tl.tensor, gap: tl.tensor, sizes: tl.tensor) -> None:
 @triton.jit
 def measure_dissent(
     replay_tile: Matrix, p: Problem, t: Tile, slot: tl.tensor, CFG: tl.constexpr
-) -> None:
-    """Fills in the slot's two errors, as the simulated device's ``error_of`` does."""
+) -> tl.tensor:
+    """Fills in the slot's errors, as the simulator's ``error_of`` does. Counts what differs."""
     gaps = tl.full((SLIVER, CFG.BLOCK_N), 0, tl.float32)
-    own_sizes, stored_sizes = gaps, gaps
+    own_sizes, stored_sizes, differing = gaps, gaps, gaps
     for first in range(0, CFG.BLOCK_M, SLIVER):
         own_at, inside = part_of(replay_tile, p, t, first, 0, SLIVER, CFG.BLOCK_N)
         in_memory, inside = part_of(p.out, p, t, first, 0, SLIVER, CFG.BLOCK_N)
@@ -172,11 +224,13 @@ def measure_dissent(
         apart = tl.abs(own - stored)
         alike = (own == stored) | ((own != own) & (stored != stored))
         gaps = tl.maximum(gaps, tl.where(alike, 0.0, tl.where(apart != apart, INFINITY, apart)))
+        differing += tl.where(alike, 0.0, 1.0)
         own_sizes = tl.maximum(own_sizes, finite_size(own))
         stored_sizes = tl.maximum(stored_sizes, finite_size(stored))
     gap = tl.max(tl.max(gaps, 1), 0)
     store_error(slot + at.SLOT_STORED_ERROR, gap, own_sizes)
     store_error(slot + at.SLOT_OWN_ERROR, gap, stored_sizes)
+    return tl.sum(tl.sum(differing, 1), 0)
 
 
 @triton.jit
@@ -209,6 +263,7 @@ def cast_vote(
     witness: tl.tensor,
     sums: tl.tensor,
     my_grade: tl.tensor,
+    other_sums: tl.tensor,
     call: tl.tensor,
     flags: tl.tensor,
     CFG: tl.constexpr,
@@ -219,6 +274,9 @@ def cast_vote(
     one block does, and the votes it counts were all cast before the tile could be rewritten.
     If the two differ in their ``sums``, one has an error that rounding hid. The ballot then stays
     open for a third witness, which shows only whose error it is.
+
+    An owner that has not read its tile back answers for what is stored only if its own registers
+    were wrong: it has ``other_sums``, or has found its own rounding wrong.
     """
     replay_tile = replay_tile_for(s, t, CFG)
     result = fingerprint(replay_tile, p, t, CFG)
@@ -228,9 +286,13 @@ def cast_vote(
     tl.atomic_xchg(cells + at.SLOT_RESULT, result)
     tl.atomic_xchg(cells + at.SLOT_STORED, stored)
     tl.atomic_xchg(cells + at.SLOT_GRADE, sums << at.GRADE_BITS | my_grade.to(tl.int64))
+    filed_as = tl.atomic_or(record + at.STATE, 0, sem="relaxed")
+    read_back, misrounded = filed_as & at.READ_BACK != 0, filed_as & at.MISROUNDED != 0
     if result != stored:
-        measure_dissent(replay_tile, p, t, cells, CFG)
-    owner_result = tl.load(record + at.OWNER_RESULT)
+        differing = measure_dissent(replay_tile, p, t, cells, CFG)
+        if CFG.fused:
+            flags |= tl.where((differing > ISOLATED) & ~misrounded, at.OPERAND_IN_DOUBT, 0)
+    owner_result = tl.where(read_back, tl.load(record + at.OWNER_RESULT), stored)
     doubts = (result != stored) | (result != owner_result)
     # A block that has moved may have shared its TPC with the other.
     apart = (witness != at.NOBODY) & (tl.load(record + at.OWNER) != at.NOBODY)
@@ -262,37 +324,40 @@ def cast_vote(
             # If the owner met the checksum and the witnesses do not, an operand has changed since.
             # If none of them does, the checksum may be at fault, and the host decides.
             credible = (pair_grade < FAIL) | (tl.load(record + at.OWNER_GRADE) >= FAIL)
+            credible |= state & at.CONTESTED != 0
             if CFG.has_addend:
-                credible &= fingerprint(p.addend, p, t, CFG) == tl.load(record + at.ADDEND)
+                if read_back:
+                    credible &= fingerprint(p.addend, p, t, CFG) == tl.load(record + at.ADDEND)
             if agreed & credible & (result != stored):
                 repair(replay_tile, p, t, CFG)
                 state |= at.REWRITTEN
-            disputed = last | split | (result != stored)
-            if ~disputed & (pair_grade == GROSS) & (flags & at.REUSED != 0):
-                tl.atomic_add(buffers.totals + at.STALE, 1)
-            elif disputed | (pair_grade == GROSS):
+                if ~(read_back | other_sums | misrounded):
+                    owner_result = result
+                    watch(buffers, tl.load(record + at.OWNER), False)  # so that it reads back
+            if last | split | (result != stored) | (pair_grade == GROSS):
                 truth = tl.where(agreed, result, owner_result)
-                watch_dissenters(buffers, record, state, truth, False, sums)
-                log_ballot(p, s, buffers, t, record, state, call, CFG)
+                watch_dissenters(buffers, record, state, owner_result, truth, False, sums)
+                log_ballot(p, s, buffers, t, record, state, owner_result, call, CFG)
     elif (result != x_result) | (sums != x_sums) | (sums != y_sums):
         # The other two have decided the ballot. If they logged it, the host merges the two.
         if x_sums != y_sums:
             close(s, record)
         middle = tl.where(x_sums == y_sums, x_sums, sums)
         by_sums = (middle == x_sums) | (middle == y_sums)
-        watch_dissenters(buffers, record, state, x_result, by_sums, middle)
-        log_ballot(p, s, buffers, t, record, state | (1 << slot) * at.LATE, call, CFG)
+        owner_result = tl.where(read_back, owner_result, x_result)
+        watch_dissenters(buffers, record, state, owner_result, x_result, by_sums, middle)
+        state |= (1 << slot) * at.LATE
+        log_ballot(p, s, buffers, t, record, state, owner_result, call, CFG)
 
 
-@triton.jit(do_not_specialize=["launch", "tiles", "share", "call", "flags", "wipe"])
+@triton.jit(do_not_specialize=["tiles", "share", "call", "flags", "wipe"])
 def replay_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: tl.constexpr,
     placement: tl.tensor,
-    faults: tl.tensor,
-    launch: tl.tensor,
+    faults: Injection,
     tiles: tl.tensor,
     share: tl.tensor,
     call: tl.tensor,
@@ -301,6 +366,7 @@ def replay_kernel(
 ) -> None:
     """Each block passes once over the suspects, and witnesses those where it gets a slot.
 
+    After a fused product, the blocks first find the suspects together.
     ``flags`` go into each ballot's state. The blocks also zero ``wipe`` words for the next call.
     ``share`` is not used: a witness takes every slot that it can.
     """
@@ -308,7 +374,12 @@ def replay_kernel(
     for first in range(tl.program_id(0) * WIPE, wipe, tl.num_programs(0) * WIPE):
         words = first + tl.arange(0, WIPE)
         tl.store(s.next_zeroed + words, 0, mask=words < wipe)
-    filed = tl.load(s.counters + at.FILED)
+    if CFG.fused:
+        sm = current_sm(placement, 0)
+        barred = status_of(buffers, sm) & at.BARRED != 0
+        filed = verify(p, s, buffers, faults, sm, barred, tiles, CFG)
+    else:
+        filed = tl.load(s.counters + at.FILED)
     if filed > 0:
         sm = current_sm(placement, 0)
         a_described, b_described = describe_operands(p, CFG)
@@ -316,26 +387,28 @@ def replay_kernel(
         position = tl.program_id(0).to(tl.int64) * filed // tl.num_programs(0)
         end = tl.where(status_of(buffers, sm) & at.BARRED == 0, position + filed, position)
         while position < end:
-            record = s.suspects + position % filed * at.RECORD
+            record = s.suspects + tl.load(s.filed + position % filed).to(tl.int64) * at.RECORD
             slot = take_vote_slot(record, sm)
             if slot != at.NOBODY:
                 index = tl.load(record + at.INDEX).to(tl.int32)
                 t = tile_at(p, index, tiles, CFG)
                 acc = accumulate(p, a_described, b_described, t, CFG)
-                acc = corrupt(
-                    acc, t.row_end - t.row, p.n - t.column, faults, sm, launch, index, ACCUMULATOR
-                )
-                sums = accumulator_fingerprint(acc) >> at.GRADE_BITS
-                my_grade = worst(grade(acc, limits_of(p, s, t, CFG), buffers, t))
-                if my_grade == DOUBT:  # and not GROSS, as this SM's own NaN would be
-                    note_non_finite(buffers, acc, call)
-                tl.debug_barrier()  # the last repair may still be reading the replay tile
-                write(
-                    replay_tile_for(s, t, CFG), None, acc, p, t, faults, sm, launch, index, 0, CFG
-                )
+                strikes = choose(faults.tiles, sm, faults.launch, -1 - index)
+                height, width = extent(p, t, CFG)
+                rms = rms_of(acc, height, width)
+                target = Target(height, width, rms, faults.tiles, strikes)
+                sums, my_grade, finite = examine(acc, p, s, buffers, t, target, CFG)
+                other_sums = True
+                if CFG.fused:
+                    my_grade, other_sums = grade_quarters(room_in(s, CFG), p, s, t, CFG)
+                if (my_grade == DOUBT) & ~finite:  # and not worse, as this SM's own NaN would be
+                    note_non_finite(buffers, call)
                 now = current_sm(placement, 1)
                 witness = tl.where(now == sm, sm, at.NOBODY)
-                cast_vote(p, s, buffers, t, record, slot, witness, sums, my_grade, call, flags, CFG)
+                cast_vote(
+                    p, s, buffers, t, record, slot, witness, sums, my_grade, other_sums, call,
+                    flags, CFG,
+                )  # fmt: skip
                 sm = now
             closed = tl.atomic_add(s.counters + at.CLOSED, 0, sem="relaxed")
             position = tl.where(closed == filed, end, position + 1)

@@ -1,6 +1,8 @@
-"""Lists the arguments of a GEMM's four kernels, and what they are compiled for."""
+"""Lists the arguments of a GEMM's kernels, and what they are compiled for."""
 
+import importlib
 import struct
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,58 +10,58 @@ import triton.language as tl
 
 from corechecker.kernels import layout
 from corechecker.kernels.checksum import encode_kernel, expect_kernel
-from corechecker.kernels.layout import DeviceBuffers, KernelConfig, Matrix, Problem, Scratch
+from corechecker.kernels.layout import (
+    Audit,
+    DeviceBuffers,
+    Injection,
+    KernelConfig,
+    Matrix,
+    Problem,
+    Scratch,
+)
 from corechecker.kernels.product import product_kernel
 from corechecker.kernels.replay import replay_kernel
-from corechecker.launch.plan import Grid, Plan
+from corechecker.launch.plan import MOST_STAGES, Grid, Plan
 from corechecker.launch.runners import DESCRIPTORS, SLOTS, Job, Pointer, Slot, resolved
 from corechecker.records.gemm import Gemm
 
 # The slots: what every GEMM brings, what only some do, and last the scratch.
-A, B, OUT, REUSED, REUSED_TILES_M, PUBLISHED, WIPE = range(7)
-CALL, AUDIT_STRIDE, AUDIT_PHASE, AUDIT_END, OPENING = range(7, 12)
-ADDEND, OFFSETS, ALPHA, BETA, FAULTS, LAUNCH = range(12, 18)
+A, B, OUT, WIPE, CALL, AUDIT_STRIDE, AUDIT_PHASE, AUDIT_END, OPENING = range(9)
+ADDEND, OFFSETS, TILE_FAULTS, CHECKSUM_FAULTS, LAUNCH, ALPHA, BETA = range(9, 16)
 SCRATCH = DESCRIPTORS - len(Scratch._fields)
 USUAL_SLOTS = struct.Struct(f"{ADDEND}q {8 * (SCRATCH - ADDEND)}x {8 * (SLOTS - SCRATCH)}s")
-EXTRA_SLOTS = struct.Struct("2q f4x f4x 2q")
+EXTRA_SLOTS = struct.Struct("5q f4x f4x")
 """They lie in the gap that USUAL_SLOTS clears, and so are written after those."""
 
-
-class Flavour(NamedTuple):
-    """What a call decides about its kernels, beyond the plan."""
-
-    reuses: bool = False
-    publishes: bool = False
-    injects: bool = False
-    checks: bool = True
+ANY_INT32, ANY_INT64 = 17, 2**31 + 1
+"""Triton compiles for these as for any number of their type."""
 
 
 class Stage(NamedTuple):
-    """One kernel's launch, with the arguments that follow those which all four take."""
+    """One kernel's launch, with the arguments that follow those which all kernels take."""
 
     kernel: Any
     grid: Grid
     own: tuple[Any, ...]
 
 
-def stages_of(plan: Plan, flavour: Flavour) -> list[Stage]:
-    """In the order in which they run."""
-    audit = (Slot(index, 0) for index in (AUDIT_STRIDE, AUDIT_PHASE, AUDIT_END, OPENING))
-    product = Stage(product_kernel, plan.product_grid, (plan.tiles, *audit, flavour.checks))
-    if not flavour.checks:
-        return [product]
-    sharing = (
-        _pointer(REUSED, torch.float32) if flavour.reuses else None,
-        Slot(REUSED_TILES_M, 0),
-        _pointer(PUBLISHED, torch.float32) if flavour.publishes else None,
-    )
-    flags = layout.TRANSPOSED.value * plan.transposed + layout.REUSED.value * flavour.reuses
-    return [
-        *([] if flavour.reuses else [Stage(encode_kernel, plan.encode_grid, ())]),
-        Stage(expect_kernel, plan.expect_grid, (plan.splits, *sharing)),
-        product,
-        Stage(replay_kernel, plan.replay_grid, (Slot(CALL, 0), flags, Slot(WIPE, 0))),
-    ]
+def stages_of(plan: Plan, check: bool) -> list[Stage]:
+    """In the order in which they run. The last two of a checked GEMM are product and replay."""
+    audit = Audit._make(Slot(index, ANY_INT32) for index in range(AUDIT_STRIDE, OPENING + 1))
+    flags = layout.TRANSPOSED.value * plan.transposed
+    replay = Stage(replay_kernel, plan.replay_grid, (Slot(CALL, 0), flags, Slot(WIPE, 0)))
+    if plan.tiling.fused:
+        product = Stage(_fused().fused_kernel, plan.product_grid, (audit, plan.tiling.stages))
+        return [product, replay] if check else [product]
+    product = Stage(product_kernel, plan.product_grid, (plan.tiles, audit, check))
+    encode = Stage(encode_kernel, plan.encode_grid, ())
+    expect = Stage(expect_kernel, plan.expect_grid, (plan.splits,))
+    return [encode, expect, product, replay] if check else [product]
+
+
+def _fused() -> ModuleType:
+    """Not imported earlier: Gluon is experimental, and the general path must work without it."""
+    return importlib.import_module("corechecker.kernels.fused")
 
 
 def problem_of(gemm: Gemm, plan: Plan) -> Problem:
@@ -76,15 +78,14 @@ def problem_of(gemm: Gemm, plan: Plan) -> Problem:
 
 
 def arguments_of(
-    stage: Stage, problem: Problem, plan: Plan, flavour: Flavour, buffers: DeviceBuffers
+    stage: Stage, problem: Problem, plan: Plan, buffers: DeviceBuffers
 ) -> tuple[Any, ...]:
     config = plan.config
     if stage.kernel is not expect_kernel:
         config = config._replace(panels=0)
-    if stage.kernel is not product_kernel or flavour.injects:  # a fault needs its tile whole
-        config = config._replace(out_tma="")
     if stage.kernel in (encode_kernel, expect_kernel):
         config = config._replace(scaled=False, has_addend=False, a_tma="", b_tma="")
+    tables = Slot(TILE_FAULTS, ANY_INT64), Slot(CHECKSUM_FAULTS, ANY_INT64)
     dtypes = [dtype for _, dtype in (*plan.zeroed_parts, *plan.other_parts)] + [torch.int32]
     return (
         problem,
@@ -92,8 +93,7 @@ def arguments_of(
         buffers,
         KernelConfig._make(map(tl.constexpr, config)),
         stage.grid.placement,
-        _pointer(FAULTS, torch.int64) if flavour.injects else None,
-        Slot(LAUNCH, 0),
+        Injection(*tables, Slot(LAUNCH, ANY_INT32)),
         stage.grid.items,
         stage.grid.share,
         *stage.own,
@@ -131,6 +131,10 @@ def job_of(stage: Stage, arguments: tuple[Any, ...], plan: Plan) -> Job:
         "enable_fp_fusion": not (config.scaled.value or config.has_addend.value),
         "launch_pdl": plan.config.dependent_launch,
     }
+    if stage.kernel is replay_kernel and plan.tiling.fused:
+        options["num_stages"] = min(plan.tiling.stages, MOST_STAGES)
+    elif plan.tiling.fused:
+        options |= {"enable_fp_fusion": True, "maxnreg": _fused().REGISTERS}
     return Job(stage.kernel, (problem, *rest), options)
 
 

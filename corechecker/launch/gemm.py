@@ -1,36 +1,28 @@
 """Launches the kernels of a GEMM. This runs for every one: it caches all it can and never syncs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from corechecker.kernels.checksum import GRAIN
-from corechecker.kernels.layout import BARRED, OPENING_BITS, QUARANTINED, DeviceBuffers
+from corechecker.kernels.layout import BARRED, OPENING_BITS, QUARANTINED, DeviceBuffers, Scratch
 from corechecker.kernels.product import product_kernel
 from corechecker.launch import arguments
-from corechecker.launch.arguments import ADDEND, EXTRA_SLOTS, USUAL_SLOTS, Flavour, Stage
+from corechecker.launch.arguments import ADDEND, EXTRA_SLOTS, USUAL_SLOTS, Stage
+from corechecker.launch.faults import fault_table
 from corechecker.launch.plan import Grid, Hardware, Plan
 from corechecker.launch.runners import Job, Launch, Runner
-from corechecker.launch.sharing import NO_ENCODING, Encoding, Encodings, Place, encoding_floats
 from corechecker.launch.workspace import Lease, Workspace
-from corechecker.records.gemm import Gemm, Precision, Versions
-from corechecker.records.tiling import NARROW, Tiling, choose_tiling
+from corechecker.records.fault import ArmedFault
+from corechecker.records.gemm import Gemm, Precision
+from corechecker.records.tiling import NARROW, Tiling
 from corechecker.torch_private import Sizes, allocator
 
 MOST_FORMS = 4096
 _NO_TILES = range(0)
 
-
-@dataclass(slots=True)
-class Route:
-    """One way to compute a GEMM, with its launches once they are bound."""
-
-    plan: Plan
-    flavour: Flavour
-    launches: Sequence[Launch] = ()
+Faults = Sequence[ArmedFault]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -44,15 +36,8 @@ class Form:
     stream: int
     workspace: Workspace
     plan: Plan
-    routes: list[list[Route]]  # of that plan, by whether they reuse and whether they publish
-
-    # Sharing. A place is None where no encoding can be used or made.
-    b_place: Place | None
-    a_place: Place | None
-    a_floats: int
-    transposed: Route | None  # for reusing an encoding of A
-    transposed_place: Place | None
-    prefers_transposed: bool  # the pass for the expected sums then reads B, which is smaller
+    launches: dict[bool, Sequence[Launch]] = field(default_factory=dict)
+    """By whether the GEMM is checked, in the order of ``arguments.stages_of``."""
 
 
 class DeviceLauncher:
@@ -64,15 +49,14 @@ class DeviceLauncher:
         runner: Runner,
         hardware: Hardware,
         buffers: DeviceBuffers,
-        tilings: Callable[[Precision], Mapping[str, Tiling]],
+        tiling_for: Callable[[Gemm], Tiling],
         place: Callable[[Grid, int], Grid] | None,
     ) -> None:
         """``place`` puts a grid on virtual SMs, where those of the given status take no work."""
         self.runner, self.buffers, self.place = runner, buffers, place
-        self.encodings = Encodings(buffers.totals.device)
         self.workspaces: dict[int, Workspace] = {}
-        self.launches = self.tiles_queued = 0
-        self._hardware, self._tilings = hardware, tilings
+        self.tiles_queued = self._faulty_launches = 0
+        self._hardware, self._tiling_for = hardware, tiling_for
         self._forms: dict[object, Form] = {}
         self._empty = allocator(buffers.totals.device)
 
@@ -82,36 +66,68 @@ class DeviceLauncher:
         a: Tensor,
         b: Tensor,
         out: Tensor | None,
-        versions: Versions | None,
         call: int,
-        choose_audit: Callable[[int], range | None],
+        audit: range | None,
         gemm: Gemm | None = None,
+        faults: Faults = (),
     ) -> Tensor:
-        """The whole of one GEMM: encode B, form the expected sums, multiply, and replay.
+        """The whole of one checked GEMM, whose form is bound.
 
         A plain ``mm`` needs neither ``gemm`` nor ``out``, which is returned.
         """
         if out is None:
             out = self._empty(*form.result)
-        route, reused, published = self.share(form, a, b, versions)
-        plan, workspace = route.plan, form.workspace
-        try:
-            launches = route.launches or self.bind(
-                gemm or Gemm(a=a, b=b, out=out, precision=form.precision), form, route
-            )
-            lease, audit = workspace.lease(plan), choose_audit(plan.tiles)
-            self.fill_slots(form, a, b, out, reused, published, lease, call, audit)
-            if gemm is not None:
-                self.fill_extra_slots(gemm)
-            for launch in launches:
-                if error := launch():
-                    self.runner.retry(launch, error)
-        except BaseException:
-            self.encodings.clear()  # this one's may never have been filled
-            raise
-        workspace.to_wipe = 0
-        self.tiles_queued += plan.tiles
+        lease = form.workspace.lease(form.plan)
+        self.start(form, form.launches[True], a, b, out, lease, call, audit, gemm, faults, faults)
+        form.workspace.to_wipe = 0
+        self.tiles_queued += form.plan.tiles
         return out
+
+    def start(
+        self,
+        form: Form,
+        launches: Sequence[Launch],
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        lease: Lease,
+        call: int,
+        audit: range | None,
+        gemm: Gemm | None,
+        tile_faults: Faults,
+        checksum_faults: Faults,
+    ) -> None:
+        """Every kernel of every GEMM starts here, with or without injected faults."""
+        opening, slots = form.opening, self.runner.slots
+        if audit is None:
+            audit, opening = _NO_TILES, 0
+        USUAL_SLOTS.pack_into(
+            slots,
+            0,
+            a.data_ptr(),
+            b.data_ptr(),
+            out.data_ptr(),
+            form.workspace.to_wipe,
+            call,
+            audit.step,
+            audit.start,
+            audit.stop,
+            opening,
+            lease.addresses,
+        )
+        if gemm is not None:
+            tensors = gemm.addend, gemm.offsets
+            tensors += (
+                fault_table(tuple(tile_faults), out.device) if tile_faults else None,
+                fault_table(tuple(checksum_faults), out.device, True) if checksum_faults else None,
+            )
+            addresses = (0 if x is None else x.data_ptr() for x in tensors)
+            self._faulty_launches += bool(tile_faults or checksum_faults)
+            number = self._faulty_launches & 0x7FFFFFFF
+            EXTRA_SLOTS.pack_into(slots, 8 * ADDEND, *addresses, number, gemm.alpha, gemm.beta)
+        for launch in launches:
+            if error := launch():
+                self.runner.retry(launch, error)
 
     def known_mm(self, a: Tensor, b: Tensor, form: Form | None = None) -> Form | None:
         """The form of a plain 16-bit ``mm``, if one just like it has been launched.
@@ -150,150 +166,61 @@ class DeviceLauncher:
             gemm.precision,
             out.dtype,
             gemm.alpha == 1,
+            gemm.beta == 1,
             addend is None or (addend.stride(), addend.data_ptr() & 15, addend.dtype),
             offsets is None or (gemm.ragged, offsets.data_ptr() & 15),
             tiling,
         )
         if (form := self._forms.get(key)) is None:
             if len(self._forms) >= MOST_FORMS:
-                self._forms.clear()
-            is_mm = a.dim() == 2 and a.element_size() == 2 and offsets is None
-            form = self._forms[key] = self._new_form(key[0], gemm, tiling, is_mm)
-            is_plain = addend is None and gemm.alpha == 1 and out.dtype == a.dtype
-            is_as_new = out.stride() == (gemm.shape[2], 1) and not out.data_ptr() & 15
-            if is_plain and is_mm and is_as_new and tiling is None:
-                self.known_mm(a, b, form)
+                self.forget_forms()
+            form = self._forms[key] = self._new_form(key[0], gemm, tiling)
         return form
 
-    def share(
-        self, form: Form, a: Tensor, b: Tensor, versions: Versions | None
-    ) -> tuple[Route, Encoding, Encoding]:
-        """Chooses the route, the encoding that it reuses and the one that it publishes."""
-        encodings = self.encodings
-        if versions is None or not encodings.enabled:
-            return form.routes[0][0], NO_ENCODING, NO_ENCODING
-        a_version, b_version, a_is_needed_again = versions
-        a_at = a.data_ptr()
-        live: Mapping[Any, Encoding] = encodings.live
-        reused = live.get((b.data_ptr(), b_version, form.b_place), NO_ENCODING)
-        if (
-            form.transposed
-            and (reused is NO_ENCODING or form.prefers_transposed)
-            and (of_a := live.get((a_at, a_version, form.transposed_place)))
-        ):
-            return form.transposed, of_a, NO_ENCODING
-        published = NO_ENCODING
-        if (
-            a_is_needed_again
-            and form.a_place
-            and (key := (a_at, a_version, form.a_place)) not in live
-        ):
-            published = encodings.publish(key, a, form.a_floats, form.plan.tiles_m)
-        return (
-            form.routes[reused is not NO_ENCODING][published is not NO_ENCODING],
-            reused,
-            published,
-        )
+    def forget_forms(self) -> None:
+        self._forms.clear()
 
-    def fill_slots(
-        self,
-        form: Form,
-        a: Tensor,
-        b: Tensor,
-        out: Tensor,
-        reused: Encoding,
-        published: Encoding,
-        lease: Lease,
-        call: int,
-        audit: range | None,
-    ) -> None:
-        opening = form.opening
-        if audit is None:
-            audit, opening = _NO_TILES, 0
-        USUAL_SLOTS.pack_into(
-            self.runner.slots,
-            0,
-            a.data_ptr(),
-            b.data_ptr(),
-            out.data_ptr(),
-            reused[0],
-            reused[1],
-            published[0],
-            form.workspace.to_wipe,
-            call,
-            audit.step,
-            audit.start,
-            audit.stop,
-            opening,
-            lease.addresses,
-        )
+    def jobs(self, gemm: Gemm, plan: Plan, check: bool = True) -> list[Job]:
+        common = arguments.problem_of(gemm, plan), plan, self.buffers
+        stages = arguments.stages_of(plan, check)
+        return [arguments.job_of(s, arguments.arguments_of(s, *common), plan) for s in stages]
 
-    def fill_extra_slots(self, gemm: Gemm, faults: Tensor | None = None) -> None:
-        addend, offsets, table = (
-            0 if x is None else x.data_ptr() for x in (gemm.addend, gemm.offsets, faults)
-        )
-        values = addend, offsets, gemm.alpha, gemm.beta, table, self.launches
-        EXTRA_SLOTS.pack_into(self.runner.slots, 8 * ADDEND, *values)
+    def bind(self, gemm: Gemm, form: Form, check: bool, remember: bool) -> None:
+        """Compiles a form's kernels. With ``remember``, a plain ``mm`` becomes a known one."""
+        plan = form.plan
+        common = arguments.problem_of(gemm, plan), plan, self.buffers
 
-    def bind(self, gemm: Gemm, form: Form, route: Route) -> Sequence[Launch]:
-        """Compiles a GEMM's kernels, and binds them to its route."""
-        plan, flavour = route.plan, route.flavour
-        stages = arguments.stages_of(plan, flavour)
-        kernels = self.runner.compile(self.jobs(gemm, plan, flavour, stages))
-        route.launches = [
-            self.bind_stage(gemm, form, plan, flavour, *each)
-            for each in zip(stages, kernels, strict=True)
-        ]
-        return route.launches
+        def bound(stage: Stage, kernel: object) -> Launch:
+            def on(grid: Grid) -> Launch:
+                values = arguments.arguments_of(stage._replace(grid=grid), *common)
+                return self.runner.bind(kernel, grid.blocks, form.stream, values)
 
-    def jobs(self, gemm: Gemm, plan: Plan, flavour: Flavour, stages: Sequence[Stage]) -> list[Job]:
-        common = arguments.problem_of(gemm, plan), plan, flavour, self.buffers
-        return [
-            arguments.job_of(each, arguments.arguments_of(each, *common), plan) for each in stages
-        ]
+            if (place := self.place) is None:
+                return on(stage.grid)
+            excluded = QUARANTINED if stage.kernel is product_kernel else BARRED
+            return lambda: on(place(stage.grid, excluded.value))()
 
-    def bind_stage(
-        self, gemm: Gemm, form: Form, plan: Plan, flavour: Flavour, stage: Stage, kernel: Any
-    ) -> Launch:
-        common = arguments.problem_of(gemm, plan), plan, flavour, self.buffers
-
-        def bound(grid: Grid) -> Launch:
-            values = arguments.arguments_of(stage._replace(grid=grid), *common)
-            return self.runner.bind(kernel, grid.blocks, form.stream, values)
-
-        if (place := self.place) is None:
-            return bound(stage.grid)
-        excluded = QUARANTINED if stage.kernel is product_kernel else BARRED
-        return lambda: bound(place(stage.grid, excluded.value))()
+        kernels = self.runner.compile(self.jobs(gemm, plan, check))
+        form.launches[check] = list(map(bound, arguments.stages_of(plan, check), kernels))
+        a, out = gemm.a, gemm.out
+        is_mm = a.dim() == 2 and a.element_size() == 2 and gemm.offsets is None
+        is_plain = gemm.addend is None and gemm.alpha == 1 and out.dtype == a.dtype
+        is_as_new = out.stride() == (gemm.shape[2], 1) and not out.data_ptr() & 15
+        if remember and check and is_mm and is_plain and is_as_new:
+            self.known_mm(a, gemm.b, form)
 
     def set_quarantined(self, sms: int) -> None:
         """Has later plans divide their tiles between the other SMs."""
         if sms != self._hardware.quarantined:
             self._hardware = self._hardware._replace(quarantined=sms)
-            self._forms.clear()
+            self.forget_forms()
 
-    def _new_form(self, stream: int, gemm: Gemm, tiling: Tiling | None, is_mm: bool) -> Form:
-        groups, m, n, k = gemm.shape
-
-        def plan(transposed: bool) -> Plan:
-            shape = (groups, n, m, k) if transposed else gemm.shape
-            tilings, sms = self._tilings(gemm.precision), self._hardware.sms
-            chosen = tiling or choose_tiling(tilings, shape, gemm.ragged, sms)
-            return Plan(gemm.grouped(), chosen, self._hardware, transposed)
-
+    def _new_form(self, stream: int, gemm: Gemm, tiling: Tiling | None) -> Form:
+        _, m, n, _ = gemm.shape
+        transposed = m <= NARROW < n and gemm.ragged == "none" and tiling is None
+        computed = gemm.grouped().transposed() if transposed else gemm.grouped()
         if stream not in self.workspaces:
             self.workspaces[stream] = Workspace(self.buffers.totals.device)
-        usual = plan(m <= NARROW < n and gemm.ragged == "none" and tiling is None)
-        shares = is_mm and not usual.transposed
-        other, floats = plan(True) if shares else None, encoding_floats(usual.a_layout) * shares
-
-        def reusable(each: Plan | None) -> Place | None:
-            """Narrower tiles than an encoding's grain cannot use it."""
-            if each is None or not shares or each.tiling.block_n < GRAIN.value:
-                return None
-            return stream, each.b_layout
-
-        both = False, True
         return Form(
             shape=gemm.shape,
             precision=gemm.precision,
@@ -301,12 +228,43 @@ class DeviceLauncher:
             result=((m, n), (n, 1), gemm.a.dtype),
             stream=stream,
             workspace=self.workspaces[stream],
-            plan=usual,
-            routes=[[Route(usual, Flavour(x, y)) for y in both] for x in both],
-            b_place=reusable(usual),
-            a_place=(stream, usual.a_layout) if floats else None,
-            a_floats=floats,
-            transposed=Route(other, Flavour(reuses=True)) if other else None,
-            transposed_place=reusable(other),
-            prefers_transposed=n < m,
+            plan=Plan(computed, tiling or self._tiling_for(computed), self._hardware, transposed),
+        )
+
+
+class KernelStages:
+    """A form's launches as ``Stages``, for those who look or meddle in between."""
+
+    def __init__(self, launcher: DeviceLauncher, gemm: Gemm, form: Form) -> None:
+        self._launcher, self._gemm, self._form = launcher, gemm, form
+        self.tiling, self.tiles = form.plan.tiling, form.plan.tiles
+        self._lease = form.workspace.lease(form.plan)
+        self._checksum_faults: Faults = ()
+
+    @property
+    def scratch(self) -> Scratch:
+        return self._lease.tensors
+
+    def checksum(self, faults: Faults) -> None:
+        self._checksum_faults = faults
+        self._start(self._form.launches[True][:-2], ())
+
+    def product(self, faults: Faults, *, check: bool, audit: range | None = None) -> None:
+        if check not in self._form.launches:
+            self._launcher.bind(self._gemm, self._form, check, remember=False)
+        launches = self._form.launches[check]
+        self._start(launches[-2:-1] if check else launches, faults, audit=audit)
+        self._launcher.tiles_queued += self.tiles
+
+    def replay(self, faults: Faults, call: int) -> None:
+        self._start(self._form.launches[True][-1:], faults, call)
+        self._form.workspace.to_wipe = 0
+
+    def _start(
+        self, launches: Sequence[Launch], faults: Faults, call: int = 0, audit: range | None = None
+    ) -> None:
+        gemm, faulty = self._gemm, (faults, self._checksum_faults)
+        tensors = gemm.a, gemm.b, gemm.out
+        self._launcher.start(
+            self._form, launches, *tensors, self._lease, call, audit, gemm, *faulty
         )

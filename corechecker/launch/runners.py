@@ -5,8 +5,10 @@ values the caller writes into ``runner.slots`` just before it calls the launch.
 """
 
 import contextlib
+import contextvars
 import ctypes
 import functools
+import gc
 import logging
 import os
 import struct
@@ -127,10 +129,14 @@ class CompiledRunner(Runner):
 
     def compile(self, jobs: Sequence[Job]) -> list[Any]:
         """Compiles side by side what is not in Triton's cache, and loads it."""
-        threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "corechecker-compile")
-        with _announced(), threads, triton.AsyncCompileMode(threads):
-            pending = [job.kernel.warmup(*job.specimen, grid=(1,), **job.options) for job in jobs]
-        kernels = [each.result() if hasattr(each, "result") else each for each in pending]
+        try:
+            with _announced(), _without_garbage_collection():
+                # After an error, Triton leaves its asynchronous mode on. That ends with the context.
+                kernels = contextvars.copy_context().run(_compile_in_threads, jobs)
+        except BaseException:
+            for job in jobs:  # or Triton would keep the failure, and raise it at every later try
+                job.kernel.device_caches.clear()
+            raise
         for kernel in kernels:
             kernel[(1, 1, 1)]  # loads it
         self._driver.cuCtxGetCurrent(ctypes.byref(self._context))
@@ -166,6 +172,27 @@ class CompiledRunner(Runner):
             error = self._driver.cuCtxSetCurrent(self._context) or launch()
         if error:
             super().retry(launch, error)
+
+
+def _compile_in_threads(jobs: Sequence[Job]) -> list[Any]:
+    threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "corechecker-compile")
+    with threads, triton.AsyncCompileMode(threads):
+        pending = [job.kernel.warmup(*job.specimen, grid=(1,), **job.options) for job in jobs]
+    return [each.result() if hasattr(each, "result") else each for each in pending]
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Python 3.11 raises SystemError if one thread starts ``ast.parse`` while another is inside it
+    (CPython issue 106905). Only a collection, by running Python code, lets another thread in.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _parameters(arguments: Sequence[Any], types: Any) -> Iterator[Any]:

@@ -82,7 +82,7 @@ class Workspace:
 
 
 def _sizes(parts: Parts) -> list[int]:
-    return [cdiv(count * dtype.itemsize, ALIGNMENT) * ALIGNMENT for count, dtype in parts]
+    return [cdiv(count * dtype.itemsize or 1, ALIGNMENT) * ALIGNMENT for count, dtype in parts]
 
 
 def _views(buffer: torch.Tensor, parts: Parts) -> Iterator[torch.Tensor]:

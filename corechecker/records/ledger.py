@@ -17,6 +17,9 @@ That finds a faint but persistent fault before it has spoiled much, in each prec
 It takes two GEMMs because a conviction does.
 """
 
+ISOLATED = 8
+"""So few wrong elements in a tile are not an operand's doing, which reaches a whole row or column."""
+
 LATEST_BALLOTS = 64
 """How far back a look at the ledger goes before the step has ended."""
 
@@ -66,12 +69,16 @@ class Ballot:
     call: int
     tile: tuple[int, int, int]  # group, first row, first column
     owner: int | None
-    owner_result: int  # fingerprint of the tile, read back by its owner just after the store
+    owner_result: int  # fingerprint of the tile, read back by its owner just after the store; or,
+    # if it was not, of the stored tile or the right one, as the owner's own sums suggest
     owner_grade: Grade
     votes: tuple[Vote, ...]
     rewritten: bool  # a witness stored its own result over the tile
     checksum_sms: frozenset[int]
-    checksum_reused: bool = False  # it rests on another GEMM's encoding, which may be stale
+    contested: bool = False
+    """A tile that shares its encodings failed, so meeting the checksum may mean having spoiled it."""
+    operand_in_doubt: bool = False
+    """The stored tile looks as it would if an operand had changed while the fused product ran."""
     extent: tuple[int, int] = (0, 0)  # the tiling's rows and columns, which may overhang the output
     transposed: bool = False  # the SMs computed the tile's transpose
 
@@ -92,14 +99,14 @@ def merge_late_votes(ballots: Iterable[Ballot]) -> list[Ballot]:
     """One ballot for each vote on a tile.
 
     A late dissenter logs all three votes. The two before it may have logged theirs too, earlier or
-    later, and only they know whether they repaired the tile.
+    later, and only they know whether they repaired the tile, and whose fault that was.
     """
     merged: dict[object, Ballot] = {}
     for ballot in ballots:
         key = ballot.call, ballot.tile, tuple(vote for vote in ballot.votes if not vote.late)
         if other := merged.get(key):
-            votes = max(ballot.votes, other.votes, key=len)
-            ballot = replace(ballot, votes=votes, rewritten=ballot.rewritten or other.rewritten)
+            deciding, late = sorted((ballot, other), key=lambda each: len(each.votes))
+            ballot = replace(deciding, votes=late.votes)
         merged[key] = ballot
     return list(merged.values())
 
@@ -113,5 +120,4 @@ class Ledger:
     unwitnessed: int  # suspects for which too few eligible SMs turned up
     overflowed: int  # ballots that did not fit
     miscounted: int = 0  # tiles queued, less tiles computed
-    stale: int = 0  # tiles cleared against a reused encoding that was far off
     non_finite: tuple[int, ...] = ()  # the calls in which a replay met NaN or infinity

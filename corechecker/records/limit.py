@@ -28,6 +28,16 @@ LIMIT_FLOOR = 2.0**-120
 GROSS_FACTOR = 16.0
 GROSS_FLOOR = 2.0**-100
 
+SUM_ERROR = 2.0**-18
+QUARTER_ERROR_PER_TERM = 2.0**-27
+"""The fused product's limit. Its encodings stay in fp32, so only their own sums are rounded."""
+
+ONE_SIGN_FACTOR = 4.0
+"""Truncated terms of one sign all shrink their sum, where those of both signs mostly cancel."""
+
+SAME_SUMS = 2.0**-18
+"""Two SMs add up the same accumulator in different orders. Their sums then differ by less."""
+
 LOST_SQUARE = 2.0**-126
 """The most that one element's square can lose to underflow."""
 
@@ -50,3 +60,16 @@ def checksum_weights() -> torch.Tensor:
     draw = random.Random(0).random
     values = [(0.5 + draw() / 2) * (1 if draw() < 0.5 else -1) for _ in range(WIDEST_TILE)]
     return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+
+def weight(i: torch.Tensor) -> torch.Tensor:
+    """The fused product's: for ``i`` below 128, distinct values in ±[0.75, 1).
+
+    The kernels compile this function and the next, and fold them into constants.
+    """
+    return (384 + (i * 37 & 127)) * (1 - ((i * i * 40503 + i * 9973) >> 14 & 2)) * (1 / 512)
+
+
+def lane_weight(column: torch.Tensor) -> torch.Tensor:
+    """The factor of a column's weight that differs between the four threads that share a row."""
+    return (128 + (column & 6)) * (1 - ((column & 4) >> 1 & ~column)) * (1 / 128)

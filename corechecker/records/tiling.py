@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from corechecker.records.gemm import Precision
+from corechecker.records.gemm import Gemm, Precision
 
 TABLE_FILE = Path(__file__).with_name("tilings.json")
 TABLE: dict[str, Any] = json.loads(TABLE_FILE.read_text(encoding="utf-8"))
@@ -22,6 +22,9 @@ Hopper's matrix instruction takes 64 rows at a time, but as few as 8 columns.
 SQUARE_SPEED = 0.9
 """Of 128 x 128 tiles against 128 x 256, which load a quarter less for each FLOP. It is assumed."""
 
+FUSED_SPEEDS = {"large": 1.0, "square": SQUARE_SPEED, "medium": 0.65, "small": 0.45}
+"""Assumed likewise. The smaller ones wait for their loads."""
+
 
 class Tiling(NamedTuple):
     block_m: int
@@ -30,6 +33,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # blocks on each SM
+    fused: bool = False
 
 
 def shared_memory(capability: int) -> int:
@@ -51,6 +55,28 @@ def tilings_for(capability: int, precision: Precision) -> dict[str, Tiling]:
     architecture = TABLE.get(f"sm_{capability}", TABLE["other"])
     entries = architecture["half" if precision in ("bf16", "fp16") else precision]
     return {name: Tiling(*entry) for name, entry in entries.items()}
+
+
+def fused_tilings_for(capability: int, precision: Precision) -> dict[str, Tiling]:
+    """Empty where there is no fused product."""
+    entries = TABLE.get(f"sm_{capability}", {}).get("fused", {})
+    is_half = precision in ("bf16", "fp16")
+    return {name: Tiling._make([*entry, True]) for name, entry in entries.items() if is_half}
+
+
+def choose_fused(tilings: Mapping[str, Tiling], gemm: Gemm, sms: int) -> Tiling | None:
+    """The one whose last wave ends soonest; None if the GEMM needs the general path.
+
+    It takes two tiles each way. Only another tile can show that one's copy of an operand is corrupt.
+    """
+    _, m, n, _ = gemm.shape
+
+    def time(name: str) -> float:
+        rows, columns = tilings[name][:2]
+        return cdiv(cdiv(m, rows) * cdiv(n, columns), sms) * rows * columns / FUSED_SPEEDS[name]
+
+    fitting = [name for name, each in tilings.items() if m > each.block_m and n > each.block_n]
+    return tilings[min(fitting, key=time)] if fitting and gemm.is_fusable else None
 
 
 def shape_class(groups: int, m: int, n: int, sms: int) -> str:

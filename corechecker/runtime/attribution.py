@@ -68,15 +68,6 @@ class Attributor:
                 f"{device.id} did not compute each tile once: the count is off by "
                 f"{ledger.miscounted}. Discard the step, and run `corechecker selftest`."
             )
-        if ledger.stale and not ledger.ballots:
-            warnings.warn(
-                f"In step {self.result.step} on {device.id}, a tensor seems to have changed "
-                "between two GEMMs without torch's knowledge. A write through .data or a "
-                "custom kernel does that, and so would faulty hardware. The products were "
-                "confirmed by replay, and from now on each GEMM reads its operands anew.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         if ledger.overflowed:
             result.problems.append(
                 f"{ledger.overflowed} disputed tiles on {device.id} did not fit its ledger, so "

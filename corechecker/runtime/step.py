@@ -24,14 +24,13 @@ from corechecker.intercept.activation_checkpoint import Observer
 from corechecker.intercept.inductor import in_region
 from corechecker.intercept.layers import Locator, calling_modules, owners_by_address
 from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm, Ragged, Versions
+from corechecker.records.gemm import Gemm, Ragged
 from corechecker.records.ledger import Ballot, Ledger
 from corechecker.records.limit import Grade
 from corechecker.records.op_call import OpCall
 from corechecker.records.ops import CUDA_GRAPH, FULL_NAMES, OPS, REDUCTIONS, OpKind
 from corechecker.runtime.attribution import Attributor, GemmCall
 from corechecker.runtime.router import ROUTER
-from corechecker.torch_private import version
 from corechecker.voting import rule_on
 
 if TYPE_CHECKING:
@@ -134,16 +133,12 @@ class CheckedStep:
         device = self._kernel_device
         if device is None or (form := device.launcher.known_mm(a, b)) is None:
             return None
-        try:
-            versions: Versions | None = version(a), version(b), b.requires_grad
-        except RuntimeError:  # an inference tensor has none
-            versions = None
         self._busy.append(thread := threading.get_ident())
         try:
             if not self._is_open:
                 return None
             call = self._begin_gemm("mm", a, form.shape, "none", _OWN_FRAMES)
-            out = device.checked_mm(form, a, b, versions, call)
+            out = device.checked_mm(form, a, b, call)
             if self._evidence.wants(device):
                 self._keep_evidence(device, Gemm(a=a, b=b, out=out, precision=form.precision), call)
             return out

@@ -12,7 +12,7 @@ ALLOWED_RACES = {
     frozenset({"raise_alarm"}),
     # A third witness that is still looking at the tile in memory when the other two repair it. What
     # it saw there counts for nothing: only its own result does.
-    frozenset({"repair", "fingerprint"}),
+    frozenset({"repair", "fingerprint_by"}),
     frozenset({"repair", "measure_dissent"}),
 }
 """Races in global memory, by the functions of corechecker/kernels that make the two accesses."""

@@ -10,7 +10,7 @@ import torch
 from corechecker.records import limit
 from corechecker.records.gemm import Gemm, Precision
 from corechecker.records.limit import Grade
-from corechecker.records.tiling import cdiv
+from corechecker.records.tiling import Tiling, cdiv
 
 WEIGHTS = limit.checksum_weights()
 
@@ -49,14 +49,27 @@ def finish(acc: torch.Tensor, gemm: Gemm, region: tuple[int | slice, ...]) -> to
     return acc
 
 
-def misrounded(stored: torch.Tensor, exact: torch.Tensor, width: int) -> torch.Tensor:
-    """For each row of each tile. The counterpart of ``kernels.product.grade_rounding``."""
-    half_ulp, tiny = (2**-8, 2**-126) if stored.dtype == torch.bfloat16 else (2**-11, 2**-25)
-    if not (wrong := stored != exact.to(stored.dtype)).any():
-        return wrong.new_zeros(*wrong.shape[:2], cdiv(wrong.shape[2], width))
-    wrong &= ~((stored - exact).abs() - half_ulp * exact.abs() <= tiny) & exact.isfinite()
-    padded = torch.nn.functional.pad(wrong, (0, -wrong.shape[2] % width))
+def bits_of(x: torch.Tensor) -> torch.Tensor:
+    return x.view(torch.int32 if x.element_size() == 4 else torch.int16)
+
+
+def misrounded(stored: torch.Tensor, exact: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """For each row of each tile. The counterpart of ``grade_rounding`` and of ``misrounded``."""
+    width = tiling.block_n
+    if stored.dtype == torch.float32 or not (wrong := stored != exact.to(stored.dtype)).any():
+        rows = *stored.shape[:2], cdiv(stored.shape[2], width)
+        return stored.new_zeros(rows, dtype=torch.bool)
+    if tiling.fused and stored.dtype == torch.bfloat16:
+        wrong &= (bits_of(stored) - (bits_of(exact) >> 16)) & ~1 != 0
+    else:
+        half_ulp, tiny = (2**-8, 2**-126) if stored.dtype == torch.bfloat16 else (2**-11, 2**-25)
+        wrong &= ~((stored - exact).abs() - half_ulp * exact.abs() <= tiny)
+    padded = torch.nn.functional.pad(wrong & exact.isfinite(), (0, -wrong.shape[2] % width))
     return padded.reshape(*padded.shape[:2], -1, width).any(3)
+
+
+def alike(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return (one == other) | (one.isnan() & other.isnan())
 
 
 def fingerprint(tile: torch.Tensor) -> int:
@@ -68,8 +81,8 @@ def fingerprint(tile: torch.Tensor) -> int:
 def error_of(wrong: torch.Tensor, right: torch.Tensor) -> float:
     """The largest difference, as a share of the largest finite value in ``right``."""
     wrong, right = wrong.float(), right.float()
-    alike = (wrong == right) | (wrong.isnan() & right.isnan())
-    gap = (wrong - right).abs().nan_to_num(torch.inf, torch.inf).masked_fill(alike, 0).max()
+    gaps = (wrong - right).abs().nan_to_num(torch.inf, torch.inf)
+    gap = gaps.masked_fill(alike(wrong, right), 0).max()
     return float(gap / right.nan_to_num(0, 0, 0).abs().max()) if gap else 0.0
 
 

@@ -1,23 +1,33 @@
 """Fault injection on the simulated device: the counterpart of ``kernels.injection``."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from corechecker.records.fault import ArmedFault
 
+_CPU = torch.device("cpu")
+
+
+def strikes_on(
+    faults: Sequence[ArmedFault], sm: int | None, site: str, occasion: object
+) -> Iterator[tuple[ArmedFault, random.Random]]:
+    """The faults of ``sm`` at ``site`` that strike now, with their draws. ``occasion`` seeds those."""
+    for i, armed in enumerate(faults):
+        fault = armed.fault
+        if fault.sm == sm and fault.site == site:
+            draw = random.Random(f"{fault.seed} {i} {sm} {occasion}")
+            if draw.random() < fault.rate and armed.strikes_left(_CPU).sub_(1) >= 0:
+                yield armed, draw
+
 
 def corrupt(
     tile: torch.Tensor, faults: Sequence[ArmedFault], sm: int | None, site: str, occasion: object
 ) -> None:
-    """Applies, in place, the faults that ``sm`` has at ``site``. ``occasion`` seeds the draws."""
-    for i, armed in enumerate(faults):
-        fault = armed.fault
-        if fault.sm == sm and fault.site == site and tile.numel():
-            draw = random.Random(f"{fault.seed} {i} {sm} {occasion}")
-            if draw.random() < fault.rate and armed.strikes_left(tile.device).sub_(1) >= 0:
-                _strike(tile, armed, draw)
+    """Applies those in place."""
+    for armed, draw in strikes_on(faults if tile.numel() else (), sm, site, occasion):
+        strike(tile, armed, draw)
 
 
 def _spaced(
@@ -29,7 +39,7 @@ def _spaced(
     return (offset >= 0) & (offset % period < run) & (offset // period < count)
 
 
-def _strike(tile: torch.Tensor, armed: ArmedFault, draw: random.Random) -> None:
+def strike(tile: torch.Tensor, armed: ArmedFault, draw: random.Random) -> None:
     fault, effect, wide = armed.fault, armed.effect, tile.float()
     down = _spaced(tile.shape[0], fault.rows, 1, None, draw)
     hit = down[:, None] & _spaced(tile.shape[1], fault.columns, fault.run, fault.period, draw)

@@ -292,6 +292,7 @@ void define_arithmetic() {
   define_integer<u32>(".u32");
   define_integer<s64>(".s64");
   define_integer<u64>(".u64");
+  lanewise<s32, s32, s32>("min.relu.s32", [](s32 x, s32 y) { return std::max(std::min(x, y), 0); });
   define_widening<u16, u32>(".u16");
   define_widening<s32, s64>(".s32");
   define_widening<u32, u64>(".u32");

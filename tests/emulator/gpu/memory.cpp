@@ -95,16 +95,19 @@ void define_integer_atomics(const string& bits) {
   define_atomic<T>(".exch.b" + bits, [](T, auto source) { return source(0); });
   define_atomic<T>(".cas.b" + bits,
                    [](T old, auto source) { return old == source(0) ? source(1) : old; });
-  // Triton makes this of a relaxed addition of zero.
-  define(
-      "ld.global.relaxed.b" + bits,
-      [](Warp& warp) {
-        warp.each_lane([&](int lane) {
-          u8* cell = access_global(warp, warp.address<u64>(1, lane), sizeof(T), ATOMIC_ACCESS);
-          warp.operand(0).set(lane, *reinterpret_cast<T*>(cell));
-        });
-      },
-      ATOMIC);
+  // Triton makes these of an addition of zero.
+  for (string ordering : {".relaxed", ".acquire"})
+    define(
+        "ld.global" + ordering + ".b" + bits,
+        [acquires = ordering == ".acquire"](Warp& warp) {
+          warp.each_lane([&](int lane) {
+            u64 address = warp.address<u64>(1, lane);
+            note_synchronisation(warp, address, acquires, false);
+            u8* cell = access_global(warp, address, sizeof(T), ATOMIC_ACCESS);
+            warp.operand(0).set(lane, *reinterpret_cast<T*>(cell));
+          });
+        },
+        ATOMIC);
 }
 
 // Each register is an 8 x 8 matrix of 16-bit elements, of which a lane holds two neighbours.
@@ -137,6 +140,7 @@ void define_matrix_moves(int count, bool transposed) {
           for (int lane = 0; lane < LANES; lane++)
             for (int half : {0, 1})
               element(matrix, lane, half) = warp.operand(2 + i).low[lane] >> 16 * half;
+          if (i == 0 && warp.index == 0 && goes_wrong(warp, STORE)) matrix[0][0] ^= 0x8000;
           for (int row = 0; row < 8; row++)
             write_shared(warp, warp.address<u32>(0, 8 * i + row), matrix[row], CHUNK);
         }

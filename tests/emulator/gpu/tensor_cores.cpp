@@ -176,6 +176,7 @@ void multiply(Warp& warp, int columns, bool a_in_registers) {
     accumulate<Format>(a, row, b, columns, finite, c);
     for (int n = 0; n < columns; n++) holder(n)->set(lane(n), c.values[n]);
   }
+  if (warp.index == 0 && goes_wrong(warp, WGMMA)) accumulators[0]->low[0] ^= 1 << 21;
 }
 
 // ptx.py adds .registers to the name where A is in registers.
