@@ -89,11 +89,13 @@ def grade_sums(
     The weights have random signs, so the norms of weighted sums estimate those of their terms.
     Every comparison is written so that NaN fails.
     """
-    size = tl.sqrt(squares)
-    coherent = tl.maximum(size, tl.abs(expected))
-    one_signed = tl.where(coherent < tl.abs(scale), coherent / tl.abs(scale), 1.0)
-    size += tl.abs(scale) / tl.sqrt(p.k.to(tl.float32)) + ONE_SIGN_FACTOR * one_signed * coherent
-    bound = unit_of(p) * size + LIMIT_FLOOR
+    k = p.k.to(tl.float32)
+    size, spread = tl.sqrt(squares), tl.abs(scale) / tl.sqrt(k)
+    # The share of the squares that terms of random sign would not explain.
+    aligned = tl.where(spread < size, 1 - (spread / size) * (spread / size), 0.0)
+    shrinkage = k * (ONE_SIGN_FACTOR * QUARTER_ERROR_PER_TERM) * aligned
+    bound = unit_of(p) * (size + spread) + shrinkage * tl.maximum(size, tl.abs(expected))
+    bound += LIMIT_FLOOR
     passes = (tl.abs(seen - expected) <= bound) & (bound < INFINITY)
     measurable = (scale > 0) & (scale < LARGEST_SCALE) & (tl.abs(expected) < INFINITY)
     return tl.where(passes, PASS, tl.where(measurable, FAIL, DOUBT))

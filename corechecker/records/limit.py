@@ -32,7 +32,7 @@ SUM_ERROR = 2.0**-18
 QUARTER_ERROR_PER_TERM = 2.0**-27
 """The fused product's limit. Its encodings stay in fp32, so only their own sums are rounded."""
 
-ONE_SIGN_FACTOR = 4.0
+ONE_SIGN_FACTOR = 2.0
 """Truncated terms of one sign all shrink their sum, where those of both signs mostly cancel."""
 
 SAME_SUMS = 2.0**-18
@@ -65,9 +65,10 @@ def checksum_weights() -> torch.Tensor:
 def weight(i: torch.Tensor) -> torch.Tensor:
     """The fused product's: for ``i`` below 128, distinct values in ±[0.75, 1).
 
+    Their signs look random, and their sum over a quarter is as far from 0 as chance would have it.
     The kernels compile this function and the next, and fold them into constants.
     """
-    return (384 + (i * 37 & 127)) * (1 - ((i * i * 40503 + i * 9973) >> 14 & 2)) * (1 / 512)
+    return (384 + (i * 37 & 127)) * (1 - ((i * i * 40503 + i * 10909) >> 14 & 2)) * (1 / 512)
 
 
 def lane_weight(column: torch.Tensor) -> torch.Tensor:

@@ -57,11 +57,11 @@ def unit(depth: int) -> float:
 
 
 def bound(squares: Tensor, expected: Tensor, scale: Tensor, depth: int) -> Tensor:
-    size, scale = squares.sqrt(), scale.abs()
-    coherent = torch.maximum(size, expected.abs())
-    one_signed = torch.where(coherent < scale, coherent / scale, 1.0)
-    size = size + scale / depth**0.5 + limit.ONE_SIGN_FACTOR * one_signed * coherent
-    return unit(depth) * size + limit.LIMIT_FLOOR
+    size, spread = squares.sqrt(), scale.abs() / depth**0.5
+    aligned = torch.where(spread < size, 1 - (spread / size).square(), 0.0)
+    shrinkage = depth * limit.ONE_SIGN_FACTOR * limit.QUARTER_ERROR_PER_TERM * aligned
+    allowed = unit(depth) * (size + spread) + shrinkage * torch.maximum(size, expected.abs())
+    return allowed + limit.LIMIT_FLOOR
 
 
 def grades(seen: Tensor, squares: Tensor, expected: Tensor, scale: Tensor, depth: int) -> Tensor:
