@@ -2,27 +2,36 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import typer
 
-from corechecker.cli import hook_table, terminal
-from corechecker.devices import open_device
-from corechecker.diagnostics.selftest import run
+from corechecker.cli import hook_table, probing, terminal
+from corechecker.cli.usage import UsageError, parse_fault
+from corechecker.devices import Device, open_device
+from corechecker.diagnostics.selftest import run, suites
+from corechecker.records.fault import ArmedFault, Fault, arm
 from corechecker.records.gemm import DTYPES
+from corechecker.runtime.device_registry import require_sms
 
 
-def selftest(device: terminal.DeviceOption = "auto", as_json: terminal.JsonOption = False) -> None:
+def selftest(
+    device: terminal.DeviceOption = "auto",
+    inject: probing.InjectOption = None,
+    as_json: terminal.JsonOption = False,
+) -> None:
     """Try the kernels against torch and a planted fault, and the hooks into other libraries."""
+    faults = arm(*(Fault(**parse_fault(text)) for text in inject or ()))
     places = terminal.choose_devices(device)
     devices: list[dict[str, Any]] = []
     with terminal.progress_bar() as bar:
-        task = bar.add_task("Self-test", total=len(places) * (1 + len(DTYPES)))
         for torch_device in places:
             opened, results = open_device(torch_device), []
-            for precision in None, *DTYPES:
-                results += [dataclasses.asdict(result) for result in run(torch_device, precision)]
-                bar.advance(task)
+            _require_reach(faults, opened)
+            every_suite = [[], *(each for name in DTYPES for each in suites(opened, name))]
+            for variants in bar.track(every_suite, description="Self-test"):
+                results += map(dataclasses.asdict, run(torch_device, variants, faults))
             devices.append(
                 {
                     "device": opened.id,
@@ -34,26 +43,54 @@ def selftest(device: terminal.DeviceOption = "auto", as_json: terminal.JsonOptio
     hooks = hook_table.try_all()
     passed = not any(result["failure"] for entry in devices for result in entry["results"])
     passed &= not any(row.failed for row in hooks)
+    for entry in devices:
+        entry["faulty_sms"] = sorted({sm for each in entry["results"] for sm in each["faulty_sms"]})
     if as_json:
         summary = {"format": "corechecker-selftest", "version": 2, "passed": passed}
-        rows = [row._asdict() for row in hooks]
-        print(json.dumps({**summary, "devices": devices, "hooks": rows}, indent=1))
+        more = {"injected": inject or [], "hooks": [row._asdict() for row in hooks]}
+        print(json.dumps({**summary, "devices": devices, **more}, indent=1))
     else:
         hook_table.show(hooks)
-        _show(devices, passed)
+        _show(devices, passed, bool(faults))
+    if any(entry["faulty_sms"] for entry in devices):
+        raise typer.Exit(terminal.CORRUPTION)
     raise typer.Exit(terminal.CLEAN if passed else terminal.COULD_NOT_CHECK)
 
 
-def _show(devices: list[dict[str, Any]], passed: bool) -> None:
+def _require_reach(faults: Sequence[ArmedFault], device: Device) -> None:
+    """A fault that can never strike would pass for a sound GPU."""
+    try:
+        require_sms(faults, device)
+    except ValueError as error:
+        raise UsageError(f"--inject: {error}") from error
+    if others := {armed.fault.unit for armed in faults} - {None, *DTYPES}:
+        raise UsageError(
+            f"--inject: the self-test runs GEMMs in {', '.join(DTYPES)}. `corechecker scan` tests "
+            f"the unit {others.pop()}."
+        )
+
+
+def _show(devices: list[dict[str, Any]], passed: bool, injected: bool) -> None:
     out = terminal.console()
     for entry in devices:
         out.print(f"{entry['name']} ({entry['device']})", style="bold")
         for result in entry["results"]:
-            line = f"{result['precision'] or 'fingerprints'}: {result['test']}"
+            path = ", fused" * result["fused"]
+            line = f"{result['precision'] or 'fingerprints'}{path}: {result['test']}"
             if result["failure"]:
                 out.print(f"  FAILED {line}: {result['failure']}", style="red")
             else:
                 out.print(f"  ok     {line}")
     out.print("The self-test passed." if passed else "The self-test failed.", style="bold")
+    for entry in devices:
+        if sms := entry["faulty_sms"]:
+            named = ", ".join(f"SM {sm}" for sm in sms)
+            out.print(
+                f"Silent data corruption on {entry['device']}: {named} computed wrong results, and "
+                "the other SMs pass. Take this GPU out of service.",
+                style="bold red",
+            )
+    if injected:
+        out.print("Faults were planted with --inject, so this is no verdict on a GPU.")
     if all(entry["simulated"] for entry in devices):
         out.print("It ran on the CPU: no GPU was tested.")

@@ -4,7 +4,7 @@ import abc
 import logging
 import random
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
@@ -64,6 +64,7 @@ class Device(abc.ABC):
     torch_device: torch.device
     sms: tuple[int, ...]
     capability: int
+    needs_selftest = False
 
     def __init__(self) -> None:
         self.audit_chance = AUDIT_CHANCE
@@ -71,6 +72,8 @@ class Device(abc.ABC):
         self.audit_draws = random.Random(0)
         self._lock = threading.RLock()
         self._fuses = True
+        self.vet: Callable[[Gemm, Tiling], None] | None = None
+        """Sees each new kind of GEMM before its kernels run. It may raise, or ``stop_fusing``."""
 
     def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
         """Those of the general path, by class of shape. There is always a "small" one."""
@@ -111,7 +114,7 @@ class Device(abc.ABC):
         """Itself, if it runs the kernels. Asking so does not import Triton."""
         return None
 
-    def compile_ahead(self, gemms: Mapping[Tiling, Gemm]) -> None:  # noqa: B027
+    def compile_ahead(self, gemms: Sequence[tuple[Tiling, Gemm]]) -> None:  # noqa: B027
         """Compiles the kernels of several GEMMs side by side, if the device has kernels."""
 
     @abc.abstractmethod

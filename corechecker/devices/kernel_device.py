@@ -97,6 +97,10 @@ class KernelDevice(Device):
     def _bound_form(self, gemm: Gemm, tiling: Tiling | None) -> Form:
         form = self.launcher.form_of(gemm, tiling)
         if not form.launches:
+            if self.vet and tiling is None:
+                self.vet(gemm, form.plan.tiling)
+                if form.plan.tiling.fused and not self._fuses:
+                    return self._bound_form(gemm, None)
             try:
                 self.launcher.bind(gemm, form, check=True, remember=tiling is None)
             except Exception as error:
@@ -111,10 +115,10 @@ class KernelDevice(Device):
             super().stop_fusing(reason)
             self.launcher.forget_forms()
 
-    def compile_ahead(self, gemms: Mapping[Tiling, Gemm]) -> None:
+    def compile_ahead(self, gemms: Sequence[tuple[Tiling, Gemm]]) -> None:
         launcher, jobs = self.launcher, []
         with self._lock, self.current():
-            for tiling, gemm in gemms.items():
+            for tiling, gemm in gemms:
                 jobs += launcher.jobs(gemm, launcher.form_of(gemm, tiling).plan)
             launcher.runner.compile(jobs)
 
@@ -170,6 +174,7 @@ class KernelDevice(Device):
 
 class CudaDevice(KernelDevice):
     simulated = False
+    needs_selftest = True
 
     def __init__(self, index: int, capacity: int = LEDGER_CAPACITY) -> None:
         gpu = torch.cuda.get_device_properties(index)

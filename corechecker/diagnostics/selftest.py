@@ -1,156 +1,298 @@
-"""Tries a device's kernels before anything is trained on them."""
+"""Tries a device's kernels before anything is trained on them, and says whose fault a failure is.
+
+If the tests pass once some SMs are kept out, those SMs are faulty. If not, it is our kernel, the
+compiler or the driver.
+"""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from corechecker.devices import Device, open_device
 from corechecker.devices.fingerprints import fingerprint
 from corechecker.devices.simulated.arithmetic import operand
+from corechecker.diagnostics.scan import short_scan
 from corechecker.errors import CheckError
 from corechecker.intercept.overrides import bypassed
-from corechecker.records.fault import Fault, arm
+from corechecker.records.fault import ArmedFault, Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm, Precision
+from corechecker.records.ledger import Ballot, Ledger
 from corechecker.records.limit import ERROR_PER_TERM
 from corechecker.records.tiling import Tiling
-from corechecker.voting import Tally
+from corechecker.voting import Tally, rule_on
 
 DEPTH = 208
 PLANTINGS = 8
 """SMs to try a fault on. A GPU that is busy with other work may give one of them no tile."""
+
+ROUNDS = 8
+"""Products with which to look for the SMs behind a failure."""
+
+
+class Variant(NamedTuple):
+    """What sets the compiled kernels of one GEMM apart from another's."""
+
+    precision: Precision
+    tiling: Tiling
+    a_by_columns: bool = False
+    b_by_columns: bool = True
+    has_addend: bool = False
+    is_batched: bool = False
+
+    @classmethod
+    def of(cls, gemm: Gemm, tiling: Tiling) -> "Variant":
+        by_columns = (x.stride(-1) != 1 for x in (gemm.a, gemm.b))
+        return cls._make(
+            (gemm.precision, tiling, *by_columns, gemm.addend is not None, gemm.shape[0] > 1)
+        )
 
 
 @dataclass(frozen=True)
 class Result:
     test: str
     precision: Precision | None
+    fused: bool
     failure: str | None
+    faulty_sms: tuple[int, ...] = ()
+    """Without these, it passes."""
 
 
 class _FailureError(Exception):
     pass
 
 
-def run(device: torch.device, precision: Precision | None) -> list[Result]:
-    """All tests of one precision's GEMMs, or with None that of the fingerprints.
+def suites(device: Device, precision: Precision) -> list[list[Variant]]:
+    """For each path: its tilings, one with a bias. The fused has a linear layer's three passes."""
+    general, fused = device.tilings(precision), device.fused_tilings(precision)
+    passes = (False, True), (False, False), (True, False)
+    paths = (
+        [Variant(precision, each, has_addend=name == "small") for name, each in general.items()],
+        [
+            Variant(precision, each, *orders, has_addend=name == "small" and orders[1])
+            for name, each in fused.items()
+            for orders in passes
+        ],
+    )
+    return [variants for variants in paths if variants]
+
+
+def run(
+    device: torch.device, variants: Sequence[Variant], faults: Sequence[ArmedFault] = ()
+) -> list[Result]:
+    """All tests of one path's variants, or with none that of the fingerprints.
 
     They leave torch's random state as it was.
     """
-    results = []
-    tests: dict[str, Callable[[Device], None]] = (
-        {"equal tensors match, and a flipped bit does not": _fingerprints_tell}
-        if precision is None
-        else {name: functools.partial(test, precision=precision) for name, test in _TESTS.items()}
-    )
     with bypassed(), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for name, test in tests.items():
-            try:
-                test(open_device(device))
-                results.append(Result(name, precision, None))
-            except (CheckError, torch.OutOfMemoryError):
-                raise
-            except _FailureError as failure:
-                results.append(Result(name, precision, str(failure)))
-            except Exception as error:  # a kernel that does not compile or start has failed too
-                results.append(Result(name, precision, repr(error)))
+        bench = _Bench(device, variants, faults)
+        results = bench.run_tests()
+        if bench.has_run_wrong and (sms := bench.find_faulty_sms()):
+            others = _Bench(device, variants, faults, without=sms)
+            # Nothing keeps an SM out of the fingerprints, so there the scan's word stands.
+            if not variants or not any(result.failure for result in others.run_tests()):
+                return [replace(r, faulty_sms=sms) if r.failure else r for r in results]
     return results
 
 
-def require(device: torch.device, precision: Precision | None) -> None:
-    """Runs the tests on the first use of a precision on a GPU, and raises if they ever failed."""
-    if failures := _failures(device, precision):
-        raise CheckError(
-            f"The {precision or 'fingerprint'} self-test failed on {device}, so nothing is trained "
-            f"on corechecker's kernels there. {failures} Run `corechecker selftest` on another GPU "
-            "of the same kind. If it passes there, this GPU is faulty. If not, report its output "
-            "as a bug."
-        )
+def require(device: Device, variant: Variant | None) -> tuple[int, ...]:
+    """Tests a variant, or the fingerprints, once for each GPU. Gives the SMs that are faulty.
+
+    If no SM is to blame for a failure, the fused path is given up. For any other, it raises.
+    """
+    failed = _failures(device.torch_device, variant)
+    if not failed or failed[0].faulty_sms:
+        return failed[0].faulty_sms if failed else ()
+    failures = " ".join(f'"{result.test}": {result.failure}.' for result in failed)
+    if variant and variant.tiling.fused:
+        device.stop_fusing(f"it failed the self-test, and no SM is to blame. {failures:.600}")
+        return ()
+    raise CheckError(
+        f"The {variant.precision if variant else 'fingerprint'} self-test failed on "
+        f"{device.torch_device}, so nothing is trained on corechecker's kernels there. {failures} "
+        "No SM is to blame, so the cause is likely our kernels or the driver. Run `corechecker "
+        "selftest` on another GPU of the same kind. If it passes there, this GPU is faulty. If "
+        "not, report its output as a bug."
+    )
 
 
 @functools.cache
-def _failures(device: torch.device, precision: Precision | None) -> str:
-    return " ".join(f'"{r.test}": {r.failure}.' for r in run(device, precision) if r.failure)
+def _failures(device: torch.device, variant: Variant | None) -> list[Result]:
+    return [result for result in run(device, [variant] if variant else []) if result.failure]
 
 
-def _sample(device: Device, precision: Precision, tiling: Tiling) -> Gemm:
-    """A product with a tile for each SM, and with partial tiles on two edges.
-
-    Only the small tiling's has a bias, so that training can use the kernels of the others.
-    """
-    generator = torch.Generator().manual_seed(0)
+def sample(device: Device, variant: Variant) -> Gemm:
+    """A product with a tile for each SM, and with partial tiles on two edges."""
+    generator, tiling = torch.Generator().manual_seed(0), variant.tiling
 
     def draw(*shape: int) -> torch.Tensor:
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return values.to(device.torch_device, DTYPES[precision])
+        return values.to(device.torch_device, DTYPES[variant.precision])
 
-    m, n = (len(device.sms) // 4 + 1) * tiling.block_m - 16, 4 * tiling.block_n - 16
-    a, b = draw(1, m, DEPTH), draw(1, n, DEPTH).mT
-    addend = draw(n).expand(1, m, n) if tiling == device.tilings(precision)["small"] else None
-    return Gemm(a=a, b=b, out=a.new_empty(1, m, n), precision=precision, addend=addend)
-
-
-def _compute(
-    device: Device, gemm: Gemm, tiling: Tiling, *faults: Fault, replay_all: bool = False
-) -> int:
-    """Returns the number of tiles."""
-    gemm.out.fill_(torch.nan)
-    with device.stages(gemm, tiling) as stages:
-        stages.checksum(())
-        stages.product(arm(*faults), check=True, audit=range(stages.tiles) if replay_all else None)
-        stages.replay((), 0)
-        return stages.tiles
+    groups = 1 + variant.is_batched
+    m, n = (len(device.sms) // 4 + 1) * tiling.block_m - 16, 4 // groups * tiling.block_n - 16
+    a = draw(groups, DEPTH, m).mT if variant.a_by_columns else draw(groups, m, DEPTH)
+    b = draw(groups, n, DEPTH).mT if variant.b_by_columns else draw(groups, DEPTH, n)
+    addend = draw(n).expand(groups, m, n) if variant.has_addend else None
+    out = a.new_empty(groups, m, n)
+    return Gemm(a=a, b=b, out=out, precision=variant.precision, addend=addend)
 
 
-def _products_match(device: Device, precision: Precision) -> None:
-    samples = {
-        each: _sample(device, precision, each) for each in device.tilings(precision).values()
-    }
-    device.compile_ahead(samples)
-    for tiling, gemm in samples.items():
-        _compute(device, gemm, tiling)
-        a, b = operand(gemm.a, precision).double(), operand(gemm.b, precision).double()
-        exact = a @ b + (0 if gemm.addend is None else gemm.addend.double())
-        allowed = exact.abs() * torch.finfo(gemm.out.dtype).eps
-        allowed += (a.abs() @ b.abs() + 1) * 4 * DEPTH * ERROR_PER_TERM[precision]
-        if wrong := int((~((gemm.out.double() - exact).abs() <= allowed)).sum()):
-            raise _FailureError(f"{wrong} elements differ from torch's with {tiling}")
+def _wrong_elements(gemm: Gemm) -> torch.Tensor:
+    """By float64."""
+    a, b = (operand(x, gemm.precision).double() for x in (gemm.a, gemm.b))
+    exact = a @ b + (0 if gemm.addend is None else gemm.addend.double())
+    allowed = exact.abs() * torch.finfo(gemm.out.dtype).eps
+    allowed += (a.abs() @ b.abs() + 1) * 4 * DEPTH * ERROR_PER_TERM[gemm.precision]
+    return ~((gemm.out.double() - exact).abs() <= allowed)
+
+
+class _Bench:
+    """The tests, on a device of their own."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        variants: Sequence[Variant],
+        faults: Sequence[ArmedFault],
+        without: Collection[int] = (),
+    ) -> None:
+        self._device, self._variants, self._faults = open_device(device), variants, faults
+        self._without = without
+        self._samples = {variant: sample(self._device, variant) for variant in variants}
+        self._ballots: list[Ballot] = []
+        self._calls = 0
+        self._last: Variant  # that was computed
+        self._failing: Variant | None = None  # the first
+        self.has_run_wrong = False
+        """Whether a kernel gave a wrong result, as against not compiling or starting."""
+
+    def run_tests(self) -> list[Result]:
+        tests: dict[str, Callable[[], None]] = {
+            "products match torch": self._products_match,
+            "product and replay agree bit for bit": self._replays_agree,
+            "a planted fault is found and repaired": self._fault_is_repaired,
+        }
+        if not self._variants:
+            tell = functools.partial(_fingerprints_tell, self._device)
+            tests = {"equal tensors match, and a flipped bit does not": tell}
+        first = self._variants[0] if self._variants else None
+        kind = (first.precision, first.tiling.fused) if first else (None, False)
+        return [Result(name, *kind, self._try(test)) for name, test in tests.items()]
+
+    def _try(self, test: Callable[[], None]) -> str | None:
+        try:
+            test()
+        except (CheckError, torch.OutOfMemoryError):
+            raise
+        except _FailureError as failure:
+            self.has_run_wrong = True
+            if self._variants:
+                self._failing = self._failing or self._last
+            return str(failure)
+        except Exception as error:  # a kernel that does not compile or start has failed too
+            return repr(error)
+        return None
+
+    def find_faulty_sms(self) -> tuple[int, ...]:
+        """By votes, by float64 where too many are wrong for those, and else by a scan."""
+        tally, wrong_rounds = Tally(len(self._device.sms)), Counter[int | None]()
+        if variant := self._failing:
+            for _ in range(ROUNDS):
+                self._compute(variant, replay_all=True)
+                wrong_rounds.update(self._owners_of_wrong_tiles(variant))
+            tally.judge(self._ballots)
+        often = {
+            sm for sm, rounds in wrong_rounds.items() if sm is not None and rounds > ROUNDS / 3
+        }
+        sms = (tally.named | often) or short_scan(self._device, self._faults).faulty.keys()
+        return tuple(sorted(sms)) if len(sms) < len(self._device.sms) else ()
+
+    def _owners_of_wrong_tiles(self, variant: Variant) -> set[int | None]:
+        """Only a ballot tells a tile's owner, so it spoils every tile before the replay."""
+        wrong = []
+
+        def look() -> None:
+            wrong.append(_wrong_elements(out_of := self._samples[variant]))
+            out_of.out.fill_(torch.nan)
+
+        ballots = self._compute(variant, replay_all=True, before_replay=look).ballots
+        rows, columns = variant.tiling[:2]
+        return {
+            ballot.owner
+            for ballot in ballots
+            for group, top, left in [ballot.tile]
+            if wrong[0][group, top : top + rows, left : left + columns].any()
+        }
+
+    def _compute(
+        self,
+        variant: Variant,
+        *planted: Fault,
+        replay_all: bool = False,
+        before_replay: Callable[[], None] | None = None,
+    ) -> Ledger:
+        device, gemm, self._last = self._device, self._samples[variant], variant
+        faults = tuple(
+            armed
+            for armed in self._faults
+            if armed.hits_gemm(gemm.precision) and armed.applies(gemm.a.dtype, "forward")
+        )
+        device.restrict(watched=self._without, quarantined=self._without)
+        gemm.out.fill_(torch.nan)
+        with device.stages(gemm, variant.tiling) as stages:
+            self._tiles, self._calls = stages.tiles, self._calls + 1
+            stages.checksum(faults)
+            audit = range(stages.tiles) if replay_all else None
+            stages.product(faults + arm(*planted), check=True, audit=audit)
+            if before_replay:
+                before_replay()
+            stages.replay(faults, self._calls)
         ledger = device.drain()
-        if failed := ledger.replayed + ledger.unwitnessed:
-            raise _FailureError(f"{failed} tiles failed their checksum with {tiling}")
+        if not (planted or before_replay):
+            self._ballots += ledger.ballots
+        return ledger
 
+    def _products_match(self) -> None:
+        self._device.compile_ahead([(v.tiling, gemm) for v, gemm in self._samples.items()])
+        for variant, gemm in self._samples.items():
+            ledger = self._compute(variant)
+            if wrong := int(_wrong_elements(gemm).sum()):
+                raise _FailureError(f"{wrong} elements differ from torch's with {variant.tiling}")
+            if failed := ledger.replayed + ledger.unwitnessed:
+                raise _FailureError(f"{failed} tiles did not pass with {variant.tiling}")
 
-def _replays_agree(device: Device, precision: Precision) -> None:
-    for tiling in device.tilings(precision).values():
-        tiles = _compute(device, _sample(device, precision, tiling), tiling, replay_all=True)
-        ledger = device.drain()
-        if ledger.ballots:
-            tally = Tally(len(device.sms))
-            tally.judge(ledger.ballots)
-            raise _FailureError(
-                f"{len(ledger.ballots)} of {tiles} tiles were disputed with {tiling}, and the "
-                f"SMs that lost were {sorted(tally.losers)}"
-            )
-        if ledger.replayed != tiles:
-            raise _FailureError(f"only {ledger.replayed} of {tiles} tiles found witnesses")
+    def _replays_agree(self) -> None:
+        for variant in self._variants:
+            ledger = self._compute(variant, replay_all=True)
+            if ballots := ledger.ballots:
+                losers = {ruling.loser for ballot in ballots for ruling in rule_on(ballot)}
+                raise _FailureError(
+                    f"{len(ballots)} of {self._tiles} tiles were disputed with {variant.tiling}, "
+                    f"and the SMs that lost were {sorted(sm for sm in losers if sm is not None)}"
+                )
+            if ledger.replayed != self._tiles:
+                raise _FailureError(
+                    f"only {ledger.replayed} of {self._tiles} tiles found witnesses"
+                )
 
-
-def _fault_is_repaired(device: Device, precision: Precision) -> None:
-    tiling = max(device.tilings(precision).values())
-    gemm = _sample(device, precision, tiling)
-    _compute(device, gemm, tiling)
-    healthy = gemm.out.clone()
-    for sm in device.sms[:: max(1, len(device.sms) // PLANTINGS)]:
-        _compute(device, gemm, tiling, Fault(sm=sm, bit=30))
-        rulings = Tally(len(device.sms)).judge(device.drain().ballots)
-        if not torch.equal(gemm.out, healthy):
-            raise _FailureError(f"a fault planted on SM {sm} was not repaired")
-        if blamed := {ruling.loser for ruling in rulings} - {sm, None}:
-            raise _FailureError(f"a fault planted on SM {sm} was put on {blamed}")
-        if any(ruling.outcome == "repaired" and ruling.loser == sm for ruling in rulings):
-            return
-    raise _FailureError("no planted fault was found")
+    def _fault_is_repaired(self) -> None:
+        variant = max(self._variants)
+        out, sms = self._samples[variant].out, self._device.sms
+        self._compute(variant)
+        healthy, working = out.clone(), [sm for sm in sms if sm not in self._without]
+        for sm in working[:: max(1, len(working) // PLANTINGS)]:
+            rulings = Tally(len(sms)).judge(self._compute(variant, Fault(sm=sm, bit=30)).ballots)
+            if not torch.equal(out, healthy):
+                raise _FailureError(f"a fault planted on SM {sm} was not repaired")
+            if blamed := {ruling.loser for ruling in rulings} - {sm, None}:
+                raise _FailureError(f"a fault planted on SM {sm} was put on {blamed}")
+            if any(ruling.outcome == "repaired" and ruling.loser == sm for ruling in rulings):
+                return
+        raise _FailureError("no planted fault was found")
 
 
 def _fingerprints_tell(device: Device) -> None:
@@ -167,10 +309,3 @@ def _fingerprints_tell(device: Device) -> None:
             if int(fingerprint(tensor)) == expected:
                 raise _FailureError(f"a flipped bit is missed with strides {tensor.stride()}")
             tensor[place] ^= 1
-
-
-_TESTS: dict[str, Callable[..., None]] = {
-    "products match torch": _products_match,
-    "product and replay agree bit for bit": _replays_agree,
-    "a planted fault is found and repaired": _fault_is_repaired,
-}

@@ -15,7 +15,7 @@ PIECE = tl.constexpr(16 if INTERPRETED else 8)
 def fingerprint_by(
     x: Matrix, p: Problem, t: Tile, rows: tl.tensor, columns: tl.tensor, CFG: tl.constexpr
 ) -> tl.tensor:
-    """``rows`` are those that it reads at a time, and ``columns`` all. Gluon gives them a layout."""
+    """``rows`` are those that it reads at a time, and ``columns`` all. Gluon lays them out."""
     positions = rows[:, None] * CFG.BLOCK_N + columns[None, :]
     total = (positions * 0).to(tl.uint64)
     for first in range(0, CFG.BLOCK_M, rows.shape[0]):

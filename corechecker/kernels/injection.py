@@ -101,7 +101,7 @@ def rms_of(x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
 def strike(
     x: tl.tensor, rows: tl.tensor, columns: tl.tensor, target: Target, AT: tl.constexpr
 ) -> tl.tensor:
-    """Applies the strikes at site AT to ``x``, which has those ``rows`` and ``columns`` of a tile."""
+    """Applies the strikes at site AT to ``x``, which is those ``rows`` and ``columns``."""
     height, width, rms, table, strikes = target
     fault, left = cells_at(table) + 1 + (strikes >> 32 & 0xFFFF) * CELLS, strikes.to(tl.int32)
     while left != 0:

@@ -1,6 +1,6 @@
 """The fused product's checksum: each quarter of a tile must satisfy ``u·C·w = (u·A)·(B·w)``.
 
-fused.py forms the left side and the two encodings. Here they are judged: by ``verify`` for every
+fused/ forms the left side and the two encodings. Here they are judged: by ``verify`` for every
 tile, and by ``grade_quarters`` for a witness's own result.
 """
 
@@ -158,7 +158,7 @@ def judge_item(
 def file_suspects(
     p: Problem, s: Scratch, buffers: DeviceBuffers, tiles: tl.tensor, CFG: tl.constexpr
 ) -> None:
-    """Lists the tiles that were read back or did not pass, and all that encoded for one that failed.
+    """Lists the tiles that were read back or did not pass, and all that encode for a failed one.
 
     A tile that encodes from its own corrupt copy of an operand passes, and the others of its
     tile-row or tile-column fail.

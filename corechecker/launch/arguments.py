@@ -61,7 +61,7 @@ def stages_of(plan: Plan, check: bool) -> list[Stage]:
 
 def _fused() -> ModuleType:
     """Not imported earlier: Gluon is experimental, and the general path must work without it."""
-    return importlib.import_module("corechecker.kernels.fused")
+    return importlib.import_module("corechecker.kernels.fused.kernel")
 
 
 def problem_of(gemm: Gemm, plan: Plan) -> Problem:

@@ -131,7 +131,7 @@ class CompiledRunner(Runner):
         """Compiles side by side what is not in Triton's cache, and loads it."""
         try:
             with _announced(), _without_garbage_collection():
-                # After an error, Triton leaves its asynchronous mode on. That ends with the context.
+                # After an error, Triton leaves its asynchronous mode on. It ends with this context.
                 kernels = contextvars.copy_context().run(_compile_in_threads, jobs)
         except BaseException:
             for job in jobs:  # or Triton would keep the failure, and raise it at every later try

@@ -18,7 +18,7 @@ It takes two GEMMs because a conviction does.
 """
 
 ISOLATED = 8
-"""So few wrong elements in a tile are not an operand's doing, which reaches a whole row or column."""
+"""So few wrong elements in a tile are not due to an operand, which reaches a row or a column."""
 
 LATEST_BALLOTS = 64
 """How far back a look at the ledger goes before the step has ended."""
@@ -76,7 +76,7 @@ class Ballot:
     rewritten: bool  # a witness stored its own result over the tile
     checksum_sms: frozenset[int]
     contested: bool = False
-    """A tile that shares its encodings failed, so meeting the checksum may mean having spoiled it."""
+    """A tile that shares its encodings failed, so its owner may have spoiled its checksum."""
     operand_in_doubt: bool = False
     """The stored tile looks as it would if an operand had changed while the fused product ran."""
     extent: tuple[int, int] = (0, 0)  # the tiling's rows and columns, which may overhang the output

@@ -67,7 +67,7 @@ def fused_tilings_for(capability: int, precision: Precision) -> dict[str, Tiling
 def choose_fused(tilings: Mapping[str, Tiling], gemm: Gemm, sms: int) -> Tiling | None:
     """The one whose last wave ends soonest; None if the GEMM needs the general path.
 
-    It takes two tiles each way. Only another tile can show that one's copy of an operand is corrupt.
+    It takes two tiles each way. Only another tile can show that a copy of an operand is corrupt.
     """
     _, m, n, _ = gemm.shape
 

@@ -28,7 +28,7 @@ _HINTS = {
 }
 _MEANINGS = {
     "repaired": "wrong and repaired",
-    "outvoted": "wrong only in a replay, a twin or the scan",
+    "outvoted": "wrong only in a replay, a twin or a test",
     "unexplained": "unexplained by any vote, and NOT repaired",
     "unresolved": "unresolved, and NOT repaired",
 }
@@ -39,6 +39,7 @@ _SIGNS = {
     "recompute": "the recomputation differed from the forward pass{layer}",
     "recompute saved": "a saved activation changed in memory{layer}",
     "scan": "an SM failed the scan's {op} probe",
+    "selftest": "an SM failed the {op} self-test",
     "replica": "the replicas differed in their {op}{layer}",
 }
 

@@ -78,6 +78,15 @@ class Attributor:
                 self._add_ruling(device, ruling, calls[ruling.ballot.call])
             self._restrict(device)
 
+    def add_convictions(self, device: Device, test: str, sms: Sequence[int]) -> None:
+        """The self-test's. An SM that is convicted already gets no new finding."""
+        tally = self._history.tally(device)
+        fields = {"layer": None, "phase": "forward", "op": test, "outcome": "outvoted"}
+        for sm in sorted(set(sms) - tally.convicted):
+            self._add(device, loser=sm, check="selftest", **fields)
+            tally.convicted.add(sm)
+            self._restrict(device)
+
     def add_non_finite(self, op: str, module: nn.Module | None) -> None:
         """Takes the first product of a forward pass that met NaN or infinity. It is no incident."""
         self.result.non_finite = True

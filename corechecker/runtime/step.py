@@ -105,15 +105,14 @@ class CheckedStep:
         try:
             if self._is_open:
                 return self._failure is None and self._check(op, gemm, faults)
+        except CheckError as error:
+            return self._fail(error)
         finally:
             self._busy.remove(thread)
         return (later := self._later()) is not None and later.check(op, gemm, faults)
 
     def _check(self, op: str, gemm: Gemm, faults: Sequence[ArmedFault]) -> bool:
-        try:
-            device = self._devices.ready_for(gemm, faults)
-        except CheckError as error:
-            return self._fail(error)
+        device = self._devices.ready_for(gemm, faults)
         if not self.callers:
             self.callers = list(calling_modules())
         if gemm.ragged == "rows" and self.recorder.running:
@@ -246,6 +245,8 @@ class CheckedStep:
             self.replayed += ledger.replayed
             non_finite += [(self.gemms[call][3], self.gemms[call][0]) for call in ledger.non_finite]
             attributor.read_ledger(device, ledger, self.calls if ledger.ballots else ())
+        while self._devices.convictions:
+            attributor.add_convictions(*self._devices.convictions.popleft())
         for mark, op in sorted(non_finite):
             module, phase = self._locator.place(mark)
             if phase == "forward":  # a loss scaler means its backward pass to overflow at times

@@ -57,7 +57,7 @@ def read_problems(text, kernel):
 
 @functools.cache
 def function_at(file, line):
-    path = Path(corechecker.kernels.__file__).with_name(file or "none")
-    nodes = ast.parse(path.read_bytes()).body if path.exists() else []
+    path = next(Path(corechecker.kernels.__file__).parent.rglob(file or "none"), None)
+    nodes = ast.parse(path.read_bytes()).body if path else []
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
     return next((f.name for f in functions if f.lineno <= line <= f.end_lineno), "another function")

@@ -94,7 +94,7 @@ class SimulatedDevice(Device):
     def tiling_for(self, gemm: Gemm) -> Tiling:
         """An H100's tiling, with fewer rows where that spreads a small GEMM over more SMs.
 
-        Only on the general path: it checks rows one by one, so this leaves its sensitivity as it is.
+        Only on the general path, whose rows are checked one by one, so that it loses nothing.
         """
         tiling = super().tiling_for(gemm)
         if tiling.fused:

@@ -13,7 +13,7 @@ _CPU = torch.device("cpu")
 def strikes_on(
     faults: Sequence[ArmedFault], sm: int | None, site: str, occasion: object
 ) -> Iterator[tuple[ArmedFault, random.Random]]:
-    """The faults of ``sm`` at ``site`` that strike now, with their draws. ``occasion`` seeds those."""
+    """The faults of ``sm`` at ``site`` that strike now, with draws that ``occasion`` seeds."""
     for i, armed in enumerate(faults):
         fault = armed.fault
         if fault.sm == sm and fault.site == site:
