@@ -6,7 +6,7 @@ compiler or the driver.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ class _FailureError(Exception):
 def suites(device: Device, precision: Precision) -> list[list[Variant]]:
     """For each path: its tilings, one with a bias. The fused has a linear layer's three passes."""
     general, fused = device.tilings(precision), device.fused_tilings(precision)
-    passes = (False, True), (False, False), (True, False)
+    passes = [(False, True), (False, False), (True, False)][: 3 if device.with_kernels else 1]
     paths = (
         [Variant(precision, each, has_addend=name == "small") for name, each in general.items()],
         [
@@ -90,11 +90,11 @@ def run(
     with bypassed(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         bench = _Bench(device, variants, faults)
         results = bench.run_tests()
-        if bench.has_run_wrong and (sms := bench.find_faulty_sms()):
-            others = _Bench(device, variants, faults, without=sms)
+        for sms in bench.suspects() if bench.has_run_wrong else ():
             # Nothing keeps an SM out of the fingerprints, so there the scan's word stands.
-            if not variants or not any(result.failure for result in others.run_tests()):
-                return [replace(r, faulty_sms=sms) if r.failure else r for r in results]
+            if sms and (not variants or _Bench(device, variants, faults, sms).passes()):
+                faulty = tuple(sorted(sms))
+                return [replace(r, faulty_sms=faulty) if r.failure else r for r in results]
     return results
 
 
@@ -146,7 +146,7 @@ def _wrong_elements(gemm: Gemm) -> torch.Tensor:
     a, b = (operand(x, gemm.precision).double() for x in (gemm.a, gemm.b))
     exact = a @ b + (0 if gemm.addend is None else gemm.addend.double())
     allowed = exact.abs() * torch.finfo(gemm.out.dtype).eps
-    allowed += (a.abs() @ b.abs() + 1) * 4 * DEPTH * ERROR_PER_TERM[gemm.precision]
+    allowed += (a.float().abs() @ b.float().abs() + 1) * 4 * DEPTH * ERROR_PER_TERM[gemm.precision]
     return ~((gemm.out.double() - exact).abs() <= allowed)
 
 
@@ -197,21 +197,25 @@ class _Bench:
             return repr(error)
         return None
 
-    def find_faulty_sms(self) -> tuple[int, ...]:
-        """By votes, by float64 where too many are wrong for those, and else by a scan."""
-        tally, wrong_rounds = Tally(len(self._device.sms)), Counter[int | None]()
+    def passes(self) -> bool:
+        has_sms = len(self._without) < len(self._device.sms)
+        return has_sms and not any(result.failure for result in self.run_tests())
+
+    def suspects(self) -> Iterator[Collection[int]]:
+        """By the votes, then by float64 in case too many are wrong for those, and by a scan."""
         if variant := self._failing:
             for _ in range(ROUNDS):
                 self._compute(variant, replay_all=True)
-                wrong_rounds.update(self._owners_of_wrong_tiles(variant))
-            tally.judge(self._ballots)
-        often = {
-            sm for sm, rounds in wrong_rounds.items() if sm is not None and rounds > ROUNDS / 3
-        }
-        sms = (tally.named | often) or short_scan(self._device, self._faults).faulty.keys()
-        return tuple(sorted(sms)) if len(sms) < len(self._device.sms) else ()
+                (tally := Tally(len(self._device.sms))).judge(self._ballots)
+                if tally.convicted and tally.convicted == set(tally.losers):
+                    break
+            yield tally.named
+            wrong = Counter(sm for _ in range(ROUNDS) for sm in self._owners_of_wrong(variant))
+            often = (sm for sm, rounds in wrong.items() if sm is not None and rounds > ROUNDS / 3)
+            yield tally.named.union(often)
+        yield short_scan(self._device, self._faults).faulty.keys()
 
-    def _owners_of_wrong_tiles(self, variant: Variant) -> set[int | None]:
+    def _owners_of_wrong(self, variant: Variant) -> set[int | None]:
         """Only a ballot tells a tile's owner, so it spoils every tile before the replay."""
         wrong = []
 
