@@ -8,11 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from corechecker.devices import Device
+from corechecker.devices.simulated.arithmetic import as_bits
 from corechecker.faults import inject
 from corechecker.intercept.layers import current_phase
 from corechecker.records import limit
-from corechecker.records.gemm import PRECISIONS, Gemm, Versions
-from corechecker.records.tiling import cdiv, choose_tiling
+from corechecker.records.gemm import PRECISIONS, Gemm
+from corechecker.records.tiling import cdiv
 from eval.subject import Subject
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm)
@@ -25,14 +26,11 @@ class Captured:
     a: torch.Tensor
     b: torch.Tensor
     phase: str
-    versions: Versions | None = None
-    """With these, and two dimensions to each operand, the kernels may share encodings."""
 
     def gemm(self, in_fp32: bool = False) -> Gemm:
         a, b = (self.a.float(), self.b.float()) if in_fp32 else (self.a, self.b)
         out = a.new_empty(*a.shape[:-1], b.shape[-1])
-        versions = None if in_fp32 else self.versions
-        return Gemm(a=a, b=b, out=out, precision=PRECISIONS[a.dtype], versions=versions)
+        return Gemm(a=a, b=b, out=out, precision=PRECISIONS[a.dtype])
 
 
 class _Recorder(TorchDispatchMode):
@@ -59,12 +57,11 @@ def capture(subject: Subject, step: int = 0) -> list[Captured]:
 
 
 def tile_width(device: Device, gemm: Gemm) -> int:
-    tilings = device.tilings(gemm.precision)
-    return choose_tiling(tilings, gemm.shape, gemm.ragged, len(device.sms)).block_n
+    return device.tiling_for(gemm).block_n
 
 
 def tile_rows(device: Device, gemm: Gemm) -> int:
-    """How many sums the checksum compares: one for each row of each tile."""
+    """The rows of all tiles."""
     groups, m, n, _ = gemm.shape
     return groups * m * cdiv(n, tile_width(device, gemm))
 
@@ -73,10 +70,6 @@ def healthy_product(device: Device, gemm: Gemm) -> torch.Tensor:
     twin = dataclasses.replace(gemm, out=torch.empty_like(gemm.out))
     device.unchecked_gemm(twin)
     return twin.out
-
-
-def as_bits(x: torch.Tensor) -> torch.Tensor:
-    return x.view(torch.int32 if x.element_size() == 4 else torch.int16)
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -90,7 +83,7 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 class Damage(NamedTuple):
     changed: bool = False
     over_limit: bool = False
-    """A stored element moved by more than its row's limit."""
+    """A stored element moved by more than its row's limit on the general path, which is the finer."""
 
     over_rounding: bool = False
     """It did so by more than one unit in the last place besides. The faintest error can tip a

@@ -10,15 +10,11 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
 from corechecker.devices import Device
-from corechecker.devices.base import Stages
 from corechecker.devices.simulated.device import SimulatedDevice
-from corechecker.launch import sharing
-from corechecker.launch.stages import GemmLaunch
 from eval import command, provenance
 from eval.arguments import exit_status
 from eval.capture import Captured, capture
@@ -26,7 +22,7 @@ from eval.errors import UsageError
 from eval.models import MODELS
 from eval.plan import PAIRED, Key, Plan
 from eval.replay import Replayer, Step
-from eval.trial import PATHS, Trial
+from eval.trial import Trial
 
 MODULE = "eval.emulated"
 MOST_WEIGHTS = 1 << 23
@@ -45,19 +41,12 @@ def linear_layers(step: Sequence[Captured]) -> list[Layer]:
         if each.phase == "forward" and dy is not None and weight.numel() <= MOST_WEIGHTS:
             layers.append(
                 (
-                    Captured(x, weight.T, "forward", (0, 0, True)),
-                    Captured(dy.T, x, "backward", (0, 0, True)),
-                    Captured(dy, weight, "backward", (0, 0, True)),
+                    Captured(x, weight.T, "forward"),
+                    Captured(dy.T, x, "backward"),
+                    Captured(dy, weight, "backward"),
                 )
             )
     return layers
-
-
-def path_of(stages: Stages) -> str:
-    plain, shared, transposed = PATHS
-    if not isinstance(stages, GemmLaunch) or not stages.flavour.reuses:
-        return plain
-    return transposed if stages.plan.transposed else shared
 
 
 class PairedTrials:
@@ -66,15 +55,13 @@ class PairedTrials:
         self._seed = self._schedule = seed
         device, layers = self._open(), linear_layers(step)
         alike = type("FewSms", (SimulatedDevice,), {"sms": device.sms})
-        replayers = Replayer(self._open, path_of), Replayer(alike, path_of)
+        replayers = (Replayer(opener, notes_paths=True) for opener in (self._open, alike))
         self._replayers = dict(zip(PAIRED, replayers, strict=True))
-        by_shape = {layer[0].b.shape: layer for layer in layers}
-        shapes = {shape for shape, layer in by_shape.items() if _paths(device, layer) == PATHS}
-        self._layers = [layer for layer in layers if layer[0].b.shape in shapes]
+        self._layers = [x for x in layers if all(device.tiling_for(y.gemm()).fused for y in x)]
         if not self._layers:
             raise UsageError(
-                "No linear layer takes the shared and the transposed path at this size. Use "
-                "--model smollm2-135m, or raise --tokens."
+                "No linear layer takes the fused path at this size. Use --model smollm2-135m, or "
+                "raise --tokens."
             )
 
     def run(self, key: Key) -> Trial:
@@ -82,7 +69,7 @@ class PairedTrials:
         trial, chance = Trial(**key._asdict()), key.chance(self._seed)
         trial.onset, layers = chance.random(), chance.choices(self._layers, k=2)
         self._schedule = chance.getrandbits(31)
-        first = Step(layers[0], audited=False, healthy=int(trial.onset * len(PATHS)))
+        first = Step(layers[0], audited=False, healthy=int(trial.onset * len(layers[0])))
         self._replayers[key.experiment].run(trial, chance, [first, Step(layers[1])])
         return trial
 
@@ -90,16 +77,6 @@ class PairedTrials:
         self._driver.schedule(self._schedule)
         device: Device = self._emulator.EmulatedDevice()
         return device
-
-
-def _paths(device: Device, layer: Layer) -> tuple[str, ...]:
-    paths = []
-    for captured in layer:
-        with device.stages(captured.gemm()) as stages:
-            stages.checksum(())
-            paths.append(path_of(stages))
-    device.drain()
-    return tuple(paths)
 
 
 class _Rig(command.OneDevice):
@@ -117,9 +94,7 @@ class _Rig(command.OneDevice):
     def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
         subject = self.load(plan)
         step = capture(subject)  # first: after it, the emulator takes all CPU tensors
-        # Operands that the emulator can afford are too small to be worth sharing.
-        with mock.patch.object(sharing, "FEWEST_ELEMENTS", 0):
-            yield PairedTrials(step, self._emulator, subject.seed).run
+        yield PairedTrials(step, self._emulator, subject.seed).run
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -134,6 +134,12 @@ FAULTS = {
         steps=range(1),
         rare=True,
     ),
+    "once-small": FaultModel(
+        "One element of the run is off by 0.5% of its tile's RMS",
+        {"kind": "offset", "size": 5e-3} | _ONCE,
+        steps=range(1),
+        rare=True,
+    ),
     "burst": FaultModel(
         "The original's pattern in steps 1 to 5", _ORIGINAL, steps=range(1, 6), whole_steps=True
     ),

@@ -6,7 +6,7 @@ from eval.fault_models import CATALOGUE, MIX
 from eval.summary import Rate, detections, rate
 from eval.trial import OURS, Trial
 
-ELEMENT_SIZE = "2e-3"
+ELEMENT_SIZE = "5e-3"
 
 _BEGINS = {"onset": "beginning anywhere", "replay": "there as a step begins"}
 
@@ -31,8 +31,9 @@ def headline(trials: Sequence[Trial]) -> dict[str, dict[str, Rate]]:
         rows[f"Detected: the realistic mix, {begins}"] = detections(mixed)
         rows[f"Detected: the other faults, {begins}"] = detections(others)
         rows[f"Right SM: persistent faults over the limit, {begins}"] = {OURS: named}
-    elements = [trial for trial in changed("element") if trial.fault == ELEMENT_SIZE]
-    rows["Detected: one element off by 0.2% of its tile's RMS"] = detections(elements)
+    for size in ELEMENT_SIZE, "2e-3":
+        elements = detections([trial for trial in changed("element") if trial.fault == size])
+        rows[f"Detected: one element off by {float(size):.1%} of its tile's RMS"] = elements
     for experiment, where in (
         ("onset-steps", "in whole steps, beginning anywhere"),
         ("emulated", "on the compiled kernels, emulated"),

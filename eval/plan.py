@@ -7,7 +7,20 @@ from typing import NamedTuple
 from eval.fault_models import CATALOGUE, FAULTS, MIX, RELATIVE
 from eval.op_faults import OP_EXPERIMENTS
 
-ERROR_SIZES = ("1e-6", "1e-5", "1e-4", "3e-4", "1e-3", "2e-3", "1e-2", "3e-2", "1e-1", "3e-1", "1")
+ERROR_SIZES = (
+    "1e-6",
+    "1e-5",
+    "1e-4",
+    "3e-4",
+    "1e-3",
+    "2e-3",
+    "5e-3",
+    "1e-2",
+    "3e-2",
+    "1e-1",
+    "3e-1",
+    "1",
+)
 """Of one wrong element, as a share of its tile's RMS."""
 
 TARGETED = ("original", "below-limit", "store")
@@ -29,9 +42,9 @@ ALONE = ("replay", "onset", "element", "interval")
 PAIRED = ("emulated", "simulated")
 """The experiments of ``eval.emulated``: the same trials on two devices."""
 
-# So that the headline has a narrow interval, and so has the sensitivity of each path in PAIRED.
+# So that the headline has a narrow interval, and so has the sensitivity in PAIRED.
 _WEIGHTS = {MIX: 8}
-_PAIRED_WEIGHTS = {MIX: 4, "once-faint": 12}
+_PAIRED_WEIGHTS = {MIX: 4, "once-faint": 4, "once-small": 12}
 
 # In a tiny model these mostly change no stored bit, so their trials would run to the last step.
 _FAINT = (*list(RELATIVE)[:3], "low-bit-flip", "fp32-only")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from corechecker.devices import Device
-from corechecker.devices.base import Stages
+from corechecker.devices.simulated.arithmetic import as_bits
 from corechecker.records.fault import ArmedFault, Fault, arm
 from corechecker.records.gemm import Gemm
 from corechecker.records.ledger import Ledger
@@ -18,7 +18,7 @@ from eval import capture
 from eval.capture import Captured
 from eval.fault_models import CATALOGUE, describe
 from eval.rivals import product_rivals
-from eval.trial import OURS, Trial
+from eval.trial import OURS, PATHS, Trial
 
 
 class Step(NamedTuple):
@@ -38,11 +38,9 @@ class _Reference(NamedTuple):
 
 
 class Replayer:
-    def __init__(
-        self, open_device: Callable[[], Device], path_of: Callable[[Stages], str] | None = None
-    ) -> None:
-        """With ``path_of``, trials record how each GEMM was computed."""
-        self._open_device, self._path_of, self._rivals = open_device, path_of, product_rivals()
+    def __init__(self, open_device: Callable[[], Device], *, notes_paths: bool = False) -> None:
+        self._open_device, self._rivals = open_device, product_rivals()
+        self._notes_paths = notes_paths
         self._references: dict[tuple[Captured, bool], _Reference] = {}
 
     def run(self, trial: Trial, chance: random.Random, steps: Sequence[Step]) -> None:
@@ -76,15 +74,17 @@ class Replayer:
                     reference = reference._replace(out=capture.healthy_product(device, gemm))
                 with device.stages(gemm) as stages:
                     stages.checksum(active)
-                    if control == "operand-flip":
+                    if control == "operand-flip" and not stages.tiling.fused:
                         _flip_in_memory(gemm.a, chance)
                     audit = device.choose_audit(stages.tiles) if is_audited else None
                     stages.product(active + certain, check=True, audit=audit)
+                    if control == "operand-flip" and stages.tiling.fused:  # it has its checksum
+                        _flip_in_memory(gemm.a, chance)
                     if control == "output-flip":
                         _flip_in_memory(gemm.out, chance)
                     self._observe(trial, device, gemm, reference)
-                    if self._path_of:
-                        trial.paths.append(self._path_of(stages))
+                    if self._notes_paths:
+                        trial.paths.append(PATHS[stages.tiling.fused])
                         if trial.changed and trial.first_path is None:
                             trial.first_path = trial.paths[-1]
                     stages.replay(active, call)
@@ -115,7 +115,7 @@ class Replayer:
     def _product(self, captured: Captured, wide: bool = False) -> tuple[Captured, Gemm, _Reference]:
         if (captured, wide) not in self._references:
             device, gemm = self._open_device(), captured.gemm(wide)
-            device.audit_chance, gemm.versions = 0, None
+            device.audit_chance = 0
             device.checked_gemm(gemm, 0)
             alarms = {name for name, objects in self._rivals.items() if objects(gemm.grouped())}
             self._references[captured, wide] = _Reference(gemm.out, device.drain().replayed, alarms)
@@ -156,4 +156,4 @@ def _any_element(x: torch.Tensor, chance: random.Random) -> tuple[int, ...]:
 def _flip_in_memory(x: torch.Tensor, chance: random.Random) -> None:
     width = 8 * x.element_size()
     bit = chance.randrange(width)
-    capture.as_bits(x)[_any_element(x, chance)] ^= -(1 << bit) if bit == width - 1 else 1 << bit
+    as_bits(x)[_any_element(x, chance)] ^= -(1 << bit) if bit == width - 1 else 1 << bit

@@ -14,7 +14,7 @@ from eval.results import Results
 from eval.sheet import Cell, Sheet
 from eval.summary import Group, Rate, mean, rate
 from eval.targets import Target
-from eval.trial import METHODS, OURS, PATHS, Trial
+from eval.trial import METHODS, OURS, Trial
 
 NOT_MEASURED = "not measured"
 
@@ -201,7 +201,7 @@ def _paired(trials: Sequence[Trial]) -> dict[str, Sheet]:
                 sum(t.paths.count(path) for t in emulated.values()),
                 found(emulated, path),
             )
-            for path in PATHS
+            for path in dict.fromkeys(path for t in emulated.values() for path in t.paths)
         ),
         ("Simulator", sum(len(t.paths) for t in simulated.values()), found(simulated, None)),
     ]

@@ -108,15 +108,15 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
             (trial.steps_to_naming == 1 for trial in of("steps", "original", "burst")),
         ),
         at_least(
-            0.9,
-            "One wrong element of 0.2% of the tile's RMS fails the checksum 90% of the time "
+            0.95,
+            "One wrong element of 0.5% of the tile's RMS fails the checksum 95% of the time "
             f"(bf16, K up to {DEEPEST:,})",
             (trial.suspected for trial in elements),
         ),
         at_least(
-            0.9,
-            "Such an element gives a finding 90% of the times that it changes a stored bit",
-            (trial.found for trial in elements if trial.changed),
+            0.95,
+            "Such an element is found and repaired 95% of the times that it changes a stored bit",
+            (trial.found and trial.exact for trial in elements if trial.changed),
         ),
         at_least(
             1,

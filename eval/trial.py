@@ -12,8 +12,7 @@ METHODS = {
     "threshold": "Threshold of 1e5",
 }
 RUNS = ("healthy", "faulty", "protected")
-PATHS = ("plain", "shared", "transposed")
-"""A GEMM encodes its own B, reuses an encoding of B, or reuses one of A and is transposed."""
+PATHS = ("general", "fused")
 
 Losses = list[float | None]
 """None stands for a loss that is not finite, which JSON cannot hold."""

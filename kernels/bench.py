@@ -3,8 +3,8 @@
     python kernels/bench.py --out DIR
 
 It writes DIR/bench.csv after every GEMM, and then DIR/bench.png. It exits 1 if a GEMM was wrong or
-failed, and otherwise 3 if time ran out. Each GEMM is timed on its own, so the full check reuses no
-encoding, as it would in a training step.
+failed, and otherwise 3 if time ran out. The full check is timed on the path that the GEMM takes, and
+again on the general one, so that a run shows which should be the default.
 """
 
 import argparse
@@ -32,22 +32,23 @@ class Timing(NamedTuple):
     cublas_us: float
     product_us: float
     checked_us: float
+    general_us: float
     right: bool
 
 
-FAILED = Timing(math.nan, math.nan, math.nan, right=False)
+FAILED = Timing(math.nan, math.nan, math.nan, math.nan, right=False)
 
 Row = tuple[shapes.Use, Timing]
 
 
 def time_case(device: Device, case: shapes.Case, timer: timing.Timer) -> Timing:
     gemm = case.gemm(device.torch_device)
-    return Timing(
-        timer(lambda: timing.vendor_product(gemm)),
-        timer(lambda: device.unchecked_gemm(gemm)),
-        timer(lambda: timing.checked_product(device, gemm)),
-        timing.is_right(device, gemm),
-    )
+    cublas = timer(lambda: timing.vendor_product(gemm))
+    product = timer(lambda: device.unchecked_gemm(gemm))
+    checked = timer(lambda: timing.checked_product(device, gemm))
+    right = timing.is_right(device, gemm)
+    general = timer(lambda: timing.checked_product(device, gemm, timing.general(device, gemm)))
+    return Timing(cublas, product, checked, general, timing.is_right(device, gemm) and right)
 
 
 def measure(
@@ -66,14 +67,11 @@ def measure(
             yield use, timings[use.case]
 
 
-def speed_ratios(rows: Sequence[Row]) -> tuple[float, float]:
-    """The speed of the product and of the full check against cuBLAS, weighted by a step's FLOPs."""
+def speed_ratios(rows: Sequence[Row]) -> list[float]:
+    """Each of our three speeds against cuBLAS's, weighted by a step's FLOPs."""
     weighted = [(use.calls * use.case.flops, t) for use, t in rows]
     total = sum(flops for flops, _ in weighted)
-    return (
-        sum(flops * t.cublas_us / t.product_us for flops, t in weighted) / total,
-        sum(flops * t.cublas_us / t.checked_us for flops, t in weighted) / total,
-    )
+    return [sum(flops * t.cublas_us / t[i] for flops, t in weighted) / total for i in (1, 2, 3)]
 
 
 def write_csv(rows: Sequence[Row], gpu: str, path: Path) -> None:
@@ -111,11 +109,12 @@ def report(rows: Sequence[Row], gpu: str, out: Path) -> None:
     for model in dict.fromkeys(use.model for use, _ in rows):
         own = [(use, t) for use, t in rows if use.model == model and "attention" not in use.layer]
         if own:
-            print("{:14} product {:.3f}  full check {:.3f}".format(model, *speed_ratios(own)))
+            line = "{:14} product {:.3f}  full check {:.3f}  general path {:.3f}"
+            print(line.format(model, *speed_ratios(own)))
 
 
 def shrunk(use: shapes.Use) -> shapes.Use:
-    tiny = dataclasses.replace(use.case, groups=min(use.case.groups, 2), m=32, n=32, k=32)
+    tiny = dataclasses.replace(use.case, groups=min(use.case.groups, 2), m=72, n=72, k=32)
     return use._replace(case=tiny)
 
 

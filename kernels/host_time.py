@@ -3,7 +3,7 @@
     python kernels/host_time.py [--json]
 
 The models have their real layers at widths of 16, so that an op costs about what its dispatch and
-launch would. All of corechecker's host code runs, with the tiling and the sharing of a full-size
+launch would. All of corechecker's host code runs, with the kernels of a full-size
 model. Only the driver does nothing, so a real one adds its own time to each launch. Times are this
 thread's CPU time, and each checked step is compared with an unprotected one just before it.
 """
@@ -35,9 +35,9 @@ import corechecker
 from corechecker.checker import profile_next
 from corechecker.devices import INTERPRET, fingerprints
 from corechecker.kernels import layout
-from corechecker.launch import gemm, sharing
+from corechecker.launch import gemm
 from corechecker.launch.fingerprint import Fingerprinter
-from corechecker.records.gemm import Precision
+from corechecker.records.gemm import Gemm
 from corechecker.records.ledger import Ledger
 from corechecker.records.tiling import Tiling
 from corechecker.runtime import device_registry
@@ -58,7 +58,7 @@ WIDTHS = {
     "vocab_size": 32,
 }
 TOKENS, WARM_STEPS, PROFILING_STEPS, SWAPS = 16, 3, 3, 21
-LINEARS, LINEAR_WIDTH = 7, 1024  # wide enough for the GEMMs to share encodings
+LINEARS, LINEAR_WIDTH = 7, 1024
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -101,9 +101,9 @@ def one_gemm(driver: StubDriver, rounds: int) -> dict[str, float]:
 
 
 class _FullSizeDevice(OfflineDevice):
-    def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
-        table = super().tilings(precision)
-        return {"small": table.get("large", table["small"])}
+    def tiling_for(self, gemm: Gemm) -> Tiling:
+        fused = self.fused_tilings(gemm.precision)
+        return fused["large"] if fused and gemm.is_fusable else super().tiling_for(gemm)
 
     def drain(self) -> Ledger:
         self._buffers.totals[layout.COMPUTED.value] = self.launcher.tiles_queued
@@ -117,7 +117,6 @@ def as_at_full_size(driver: StubDriver) -> Iterator[None]:
     kernels = Fingerprinter(device.launcher.runner, device.torch_device, len(device.sms))
     with (
         mock.patch.object(device_registry, "open_device", return_value=device),
-        mock.patch.object(sharing, "FEWEST_ELEMENTS", 0),
         mock.patch.object(gemm, "NARROW", 0),
         mock.patch.object(fingerprints, "_kernels", {None: kernels}.get),
         mock.patch.dict(os.environ, {INTERPRET: "1"}),  # which sends CPU tensors to those kernels

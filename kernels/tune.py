@@ -1,4 +1,4 @@
-"""Sweeps the candidate tilings for bf16 and fp16 on this GPU, and writes the tile table.
+"""Sweeps the general path's tilings for bf16 and fp16 on this GPU, and writes the tile table.
 
     python kernels/tune.py [--table FILE]
 
@@ -34,7 +34,6 @@ from scripts.offline import OfflineDevice, flaws
 SECONDS = 420
 CASES_PER_CLASS = 9
 
-# Large, square and medium tiles are at least 128 wide, or their GEMMs could not reuse encodings.
 # 256 x 256 is absent because its accumulator alone needs more registers than a thread has.
 CANDIDATES = {
     "large": [
@@ -162,7 +161,7 @@ def write_table(path: Path, capability: int, gpu: str, best: Mapping[str, Tiling
     table: dict[str, Any] = copy.deepcopy(TABLE)
     entry = table.setdefault(f"sm_{capability}", copy.deepcopy(table["other"]))
     entry["tuned_on"] = f"{gpu}, Triton {triton.__version__}"
-    entry["half"].update(best)
+    entry["half"].update((name, tiling[:-1]) for name, tiling in best.items())
     lines = json.dumps(table, indent=1)
     replace_file(path, re.sub(r"\[[^]]*]", lambda m: json.dumps(json.loads(m[0])), lines) + "\n")
 

@@ -6,17 +6,24 @@ if the L2 cache served each repeated read, and again with every one. Replays are
 """
 
 import math
+import os
+import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
+from corechecker.diagnostics import selftest
 from corechecker.intercept.operands import READERS
+from corechecker.kernels.quarters import SIDE
 from corechecker.launch.gemm import Form
 from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm, Versions
-from corechecker.records.tiling import cdiv
+from corechecker.records.gemm import Gemm
+from corechecker.records.tiling import Tiling, cdiv
 from eval.models import MODELS
 from scripts import shapes
 from scripts.offline import IdleRunner, OfflineDevice, checking_on
@@ -28,7 +35,6 @@ class AddedWork:
     launches: int = 0  # beyond one for each GEMM
     bytes: int = 0
     bytes_reread: int = 0  # in addition
-    bytes_unshared: int = 0  # reading A and B once for each GEMM, and nothing else
     memory: int = 0  # the most that the checker holds
 
 
@@ -38,32 +44,30 @@ class _CountingDevice(OfflineDevice):
         self.launcher.runner = IdleRunner()
         self.work = AddedWork()
 
-    def checked_mm(
-        self, form: Form, a: torch.Tensor, b: torch.Tensor, versions: Versions | None, call: int
-    ) -> torch.Tensor:
+    def checked_mm(self, form: Form, a: torch.Tensor, b: torch.Tensor, call: int) -> torch.Tensor:
         reading = READERS["mm"](a, b)
         assert reading is not None
         self.checked_gemm(reading[0], call)
         return reading[1]
 
     def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[ArmedFault] = ()) -> None:
-        with self.stages(gemm) as stages:
-            stages.checksum(())
-        plan, work, reused = stages.plan, self.work, stages.reused[2]
-        a, b = _distinct_bytes(gemm.a), _distinct_bytes(gemm.b)
-        a, b = (b, a) if plan.transposed else (a, b)
+        super().checked_gemm(gemm, call)
+        form, work = self.launcher.form_of(gemm, None), self.work
+        plan, a, b = form.plan, _distinct_bytes(gemm.a), _distinct_bytes(gemm.b)
         zeroed = sum(count * dtype.itemsize for count, dtype in plan.zeroed_parts)
-        encoded = 4 * plan.other_parts[0][0] if reused is None else reused.nbytes
+        encoded, observed, records = (n * dtype.itemsize for n, dtype in plan.other_parts[:3])
         work.gemms += 1
-        work.launches += 2 if stages.flavour.reuses else 3
-        work.bytes_unshared += a + b
-        work.bytes += a + encoded + (0 if stages.flavour.reuses else b + encoded)
-        work.bytes += 0 if (published := stages.published[2]) is None else published.nbytes
-        work.bytes += 4 * zeroed  # wiped, read and written by the sums, and read by the product
-        passes = cdiv(plan.tiles // plan.tiles_m, plan.config.panels)
-        work.bytes_reread += a * (passes - 1) + encoded * (plan.tiles_m // plan.shape[0] - 1)
-        held = self.launcher.workspaces[0].bytes + self.launcher.encodings.bytes
-        work.memory = max(work.memory, held + self._buffers.ballots.nbytes)
+        work.launches += len(form.launches[True]) - 1
+        work.bytes += 2 * encoded + 4 * zeroed  # written and read; the zeroed are wiped as well
+        if plan.tiling.fused:
+            work.bytes += 2 * observed + records
+            length = encoded // (plan.tiles_m + plan.tiles // plan.tiles_m)
+            work.bytes_reread += max(0, 2 * length * plan.tiles // SIDE.value - encoded)
+        else:
+            passes = cdiv(plan.tiles // plan.tiles_m, plan.config.panels)
+            work.bytes += a + b
+            work.bytes_reread += a * (passes - 1) + encoded * (plan.tiles_m // plan.shape[0] - 1)
+        work.memory = max(work.memory, form.workspace.bytes + self._buffers.ballots.nbytes)
 
 
 def _distinct_bytes(x: torch.Tensor) -> int:
@@ -72,12 +76,35 @@ def _distinct_bytes(x: torch.Tensor) -> int:
 
 
 def added_work(model: str) -> AddedWork:
+    _run_step(device := _CountingDevice(), model)
+    return device.work
+
+
+def first_step_compilation(model: str) -> tuple[int, int]:
+    """The kernels that the linear layers and their self-tests need, and the seconds that those take
+    to compile here with an empty cache.
+    """
+    device = OfflineDevice(90)
+
+    def compile_selftest(gemm: Gemm, tiling: Tiling) -> None:
+        device.compile_ahead([(tiling, selftest.sample(device, selftest.Variant.of(gemm, tiling)))])
+
+    device.vet = compile_selftest
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache),
+    ):
+        started = time.monotonic()
+        _run_step(device, model)
+        return len(list(Path(cache).glob("*/*.cubin"))), round(time.monotonic() - started)
+
+
+def _run_step(device: OfflineDevice, model: str) -> None:
     """For 8 x 1,024 tokens in bf16 on an H100, with fused attention and no recomputation."""
 
     def empty(*shape: int) -> torch.Tensor:  # never touched, so it takes no real memory
         return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
 
-    device = _CountingDevice()
     layers = [shapes.layer_linears(model)] * MODELS[model]["config"]["num_hidden_layers"]
     pending = []
     with checking_on(device, nn.Identity()):
@@ -97,4 +124,3 @@ def added_work(model: str) -> AddedWork:
         while pending:
             y, x, weight = pending.pop()
             torch.autograd.grad(y, (x, weight), torch.empty_like(y))
-    return device.work

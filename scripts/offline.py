@@ -28,11 +28,11 @@ _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/(.*);")
 _JUMP = re.compile(r"\bBRA\b.* 0x(\w+)")
 _DRIVERS = itertools.count()
 
-MOST_BETWEEN_TILES = 1400, 10
-"""Instructions and barriers, in bf16."""
+MOST_BETWEEN_TILES = 550, 6
+"""Instructions and barriers of the fused product, in bf16."""
 
-FP16_INSTRUCTIONS = 64
-"""How many more the fp16 product may have. It converts its results back in another way."""
+BIAS_INSTRUCTIONS, FP16_INSTRUCTIONS = 350, 400
+"""How many more it may have with a bias, and in fp16, where a rounding takes longer to check."""
 
 
 @dataclass(frozen=True)
@@ -53,19 +53,14 @@ class Binary:
         assert usage is not None
         return int(usage[1]), int(usage[2])
 
-    def between_tiles(self) -> tuple[int, int] | None:
-        """The instructions and barriers that a product runs between one tile's dots and the next's.
+    def between_tiles(self) -> tuple[int, int]:
+        """The instructions and barriers that the fused product's multiplier runs for each tile.
 
-        That is the shortest way from the dots, through every TMA of their loop over tiles, and back
-        to them. It leaves out the step of K on that way, and the branches for audits and faults.
-        None means that there is no such loop with a TMA store.
+        That is the shortest way around its loop over tiles through every dot and TMA store, less
+        the loop over K. So it leaves out the branches for audits and injected faults.
         """
         code = dict(self._code())
-        start = next(at for at, text in code.items() if "MMA" in text)
-        on_loop = [at for at, text in code.items() if re.search("MMA|UTMASTG|UTMALDG", text)]
-        stops = [at for at in on_loop if _way(code, start, at) and _way(code, at, start)]
-        if not any("UTMASTG" in code[at] for at in stops):
-            return None
+        stops = [at for at, text in code.items() if re.search("GMMA|UTMASTG", text)]
         ways = (_way(code, *ends) for ends in itertools.pairwise([*stops, stops[0]]))
         step = set(min((_way(code, at, at) for at in stops), key=len))
         texts = [code[at] for way in ways for at in way if at not in step]
@@ -128,11 +123,11 @@ def _way(code: dict[int, str], start: int, goal: int) -> list[int]:
     return way
 
 
-def flaws(product: Binary, tiling: Tiling) -> list[str]:
+def flaws(product: Binary, tiling: Tiling, *, has_bias: bool = False) -> list[str]:
     """What is wrong with a 16-bit product kernel for sm_90."""
     sass = product.sass
     stage = 2 * (tiling.block_m + tiling.block_n) * tiling.block_k
-    loads_ahead = product.loads_ahead() and product.shared_memory >= 2 * stage
+    loads_ahead = (tiling.fused or product.loads_ahead()) and product.shared_memory >= 2 * stage
     dots_overlap = re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x[1-9]", sass)
     found = {
         "spills": product.registers_and_stack()[1] > 0,
@@ -140,13 +135,11 @@ def flaws(product: Binary, tiling: Tiling) -> list[str]:
         "not pipelined": not (loads_ahead and dots_overlap),
         "exceeds shared memory": product.shared_memory * tiling.resident > shared_memory(90),
     }
-    if "UTMALDG" in sass:
-        counts = product.between_tiles()
-        found["does not load across tiles"] = counts is None
-        names = "instructions", "barriers"
+    if tiling.fused:
         instructions, barriers = MOST_BETWEEN_TILES
-        bounds = instructions + FP16_INSTRUCTIONS * (".BF16" not in sass), barriers
-        for name, count, most in zip(names, counts or (0, 0), bounds, strict=True):
+        instructions += BIAS_INSTRUCTIONS * has_bias + FP16_INSTRUCTIONS * (".BF16" not in sass)
+        bounds = {"instructions": instructions, "barriers": barriers}
+        for (name, most), count in zip(bounds.items(), product.between_tiles(), strict=True):
             found[f"over {most} {name} between tiles"] = count > most
     return [flaw for flaw, present in found.items() if present]
 

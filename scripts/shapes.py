@@ -33,7 +33,6 @@ class Case:
     a_transposed: bool = False
     b_transposed: bool = False
     ragged: Ragged = "none"
-    out_transposed: bool = False
 
     @property
     def flops(self) -> int:
@@ -53,7 +52,7 @@ class Case:
         return Gemm(
             a=matrix(groups if self.ragged == "none" else 1, self.m, self.k, self.a_transposed),
             b=matrix(1 if self.ragged == "depth" else groups, self.k, self.n, self.b_transposed),
-            out=matrix(1 if self.ragged == "rows" else groups, self.m, self.n, self.out_transposed),
+            out=matrix(1 if self.ragged == "rows" else groups, self.m, self.n),
             precision="bf16",
             ragged=self.ragged,
             offsets=offsets,
@@ -64,7 +63,6 @@ LAYOUTS = {
     "forward": Case(1, 512, 512, 512, b_transposed=True),
     "dgrad": Case(1, 512, 512, 512),
     "wgrad": Case(1, 512, 512, 512, a_transposed=True),
-    "dgrad.T": Case(1, 512, 512, 512, a_transposed=True, b_transposed=True, out_transposed=True),
     "batched": Case(2, 512, 512, 512, b_transposed=True),
 }
 """Each compiles to a product kernel of its own: the batched one by pointers, the others by TMA."""
@@ -117,7 +115,7 @@ def rows_through(model: str, linear: Linear) -> int:
     return TOKENS * per_token
 
 
-def _three_passes(linear: Linear, rows: int) -> dict[str, Case]:
+def three_passes(linear: Linear, rows: int) -> dict[str, Case]:
     groups, inputs, outputs = linear.experts or 1, linear.inputs, linear.outputs
     by_rows: Ragged = "rows" if linear.experts else "none"
     by_depth: Ragged = "depth" if linear.experts else "none"
@@ -135,7 +133,7 @@ def uses(models: Iterable[str]) -> list[Use]:
         config = MODELS[model]["config"]
         layers = config["num_hidden_layers"]
         for linear, calls in [*((each, layers) for each in layer_linears(model)), (head(model), 1)]:
-            passes = _three_passes(linear, rows_through(model, linear))
+            passes = three_passes(linear, rows_through(model, linear))
             found += [Use(model, linear.name, name, calls, case) for name, case in passes.items()]
         heads, width = BATCH * config["num_attention_heads"], config["head_dim"]
         scores = Case(heads, LENGTH, LENGTH, width, b_transposed=True)
@@ -158,9 +156,9 @@ def uses(models: Iterable[str]) -> list[Use]:
 def skinny_uses() -> list[Use]:
     """Shapes that full fine-tuning lacks: a LoRA adapter of rank 16, a short batch, decoding."""
     named = {
-        "lora down": _three_passes(Linear("", "", 2048, 16), TOKENS),
-        "lora up": _three_passes(Linear("", "", 16, 2048), TOKENS),
-        "256 tokens": _three_passes(Linear("", "", 2048, 2048), 256),
+        "lora down": three_passes(Linear("", "", 2048, 16), TOKENS),
+        "lora up": three_passes(Linear("", "", 16, 2048), TOKENS),
+        "256 tokens": three_passes(Linear("", "", 2048, 2048), 256),
         "decoding": {"forward": Case(1, BATCH, 8192, 2048, b_transposed=True)},
     }
     return [

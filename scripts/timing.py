@@ -9,7 +9,7 @@ import torch
 
 from corechecker.devices import Device, open_device
 from corechecker.records.gemm import Gemm
-from corechecker.records.tiling import Tiling
+from corechecker.records.tiling import Tiling, choose_tiling
 
 REPEATS = 7
 
@@ -61,6 +61,13 @@ def vendor_product(gemm: Gemm) -> torch.Tensor:
         return gemm.a[0] @ gemm.b[0] if len(gemm.a) == 1 else gemm.a @ gemm.b
     b = gemm.b if gemm.ragged == "rows" else gemm.b[0]
     return torch.nn.functional.grouped_mm(gemm.a[0], b, offs=gemm.offsets)
+
+
+def general(device: Device, gemm: Gemm) -> Tiling | None:
+    """The tiling for ``checked_product`` that keeps a GEMM off the fused path."""
+    if not device.tiling_for(gemm).fused:
+        return None
+    return choose_tiling(device.tilings(gemm.precision), gemm.shape, gemm.ragged, len(device.sms))
 
 
 def checked_product(device: Device, gemm: Gemm, tiling: Tiling | None = None) -> None:

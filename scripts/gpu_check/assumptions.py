@@ -9,6 +9,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ import torch
 
 from corechecker.devices import Device
 from corechecker.devices.kernel_device import KernelDevice
+from corechecker.devices.simulated import quarters
 from corechecker.devices.simulated.arithmetic import Checksum
+from corechecker.launch.gemm import KernelStages
 from corechecker.launch.runners import Launch, Runner
-from corechecker.launch.stages import GemmLaunch
 from corechecker.records import limit
 from corechecker.records.gemm import DTYPES, Gemm
 from corechecker.records.tiling import Tiling
@@ -78,43 +80,35 @@ class _Stopwatch:
         return event
 
 
-def bandwidth(device: KernelDevice) -> Row:
-    """Each kernel's time in the three passes of linear layers, which share their encodings."""
+def kernel_times(device: KernelDevice) -> list[Row]:
+    """Each kernel's time in the three passes of linear layers, on both paths, beside cuBLAS's."""
     tiny, torch_device = device.simulated, device.torch_device
     watch = _Stopwatch(device.launcher.runner, on_gpu=not tiny)
     linears = [each for m in MODELS for each in (*shapes.layer_linears(m), shapes.head(m))]
     widths = [(64, 64)] if tiny else dict.fromkeys((x.inputs, x.outputs) for x in linears)
     tokens, repeats = (64, 1) if tiny else (shapes.TOKENS, timing.REPEATS)
-    blocker = torch.empty(2, 2 ** (10 if tiny else 30), dtype=torch.uint8, device=torch_device)
+    timer = timing.rehearsed_microseconds if tiny else timing.gpu_microseconds
+    blocker = torch.empty(2 ** (10 if tiny else 31), dtype=torch.uint8, device=torch_device)
     rows = []
     for inputs, outputs in widths:
-        x, weight, dy = (
-            torch.randn(shape, dtype=torch.bfloat16, device=torch_device)
-            for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs))
-        )
-        passes = {"forward": (x, weight.T), "wgrad": (dy.T, x), "dgrad": (dy, weight)}
-        read = {}
-        for _ in range(repeats):
-            for _ in range(8):  # keeps the GPU busy while the host queues all launches
-                blocker.zero_()
-            for name, (a, b) in passes.items():
-                watch.label = f"{inputs} to {outputs}, {name}"
-                out = a.new_empty(len(a), b.shape[1])
-                gemm = Gemm(a=a, b=b, out=out, precision="bf16", versions=(0, 0, name != "dgrad"))
-                stages = _run(device, gemm)
-                read[watch.label] = (b if stages.plan.transposed else a).nbytes
-            device.drain()
-        for label, size in read.items():
-            times = watch.microseconds(label)
-            rate = size / times["expect"] / 1e3
-            rows.append({"gemm": label, "bytes": size, "expected_sums_gb_s": rate, "us": times})
-    timer = timing.rehearsed_microseconds if tiny else timing.gpu_microseconds
-    copy_us = timer(lambda: blocker[0].copy_(blocker[1]))
-    return {"copy_gb_s": blocker.nbytes / copy_us / 1e3, "gemms": rows}
+        for name, case in shapes.three_passes(
+            shapes.Linear("", "", inputs, outputs), tokens
+        ).items():
+            gemm, label = case.gemm(torch_device), f"{inputs} to {outputs}, {name}"
+            row = {"gemm": label, "cublas_us": timer(partial(timing.vendor_product, gemm))}
+            for path, tiling in ("default_us", None), ("general_us", timing.general(device, gemm)):
+                watch.label = f"{label}, {path}"
+                for _ in range(repeats):
+                    blocker.zero_()  # keeps the GPU busy while the host queues the launches
+                    _run(device, gemm, tiling)
+                device.drain()
+                row[path] = watch.microseconds(watch.label)
+            rows.append(row)
+    return rows
 
 
-def _run(device: KernelDevice, gemm: Gemm) -> GemmLaunch:
-    with device.stages(gemm) as stages:
+def _run(device: KernelDevice, gemm: Gemm, tiling: Tiling | None = None) -> KernelStages:
+    with device.stages(gemm, tiling) as stages:
         stages.checksum(())
         stages.product((), check=True)
         stages.replay((), 0)
@@ -122,22 +116,33 @@ def _run(device: KernelDevice, gemm: Gemm) -> GemmLaunch:
 
 
 def residuals(device: KernelDevice) -> list[Row]:
-    """How near healthy products come to the limit. An fp32 output is the accumulator itself."""
+    """How near healthy products come to the limit.
+
+    An fp32 output is the accumulator itself, and takes the general path. A 16-bit one is fused.
+    """
     tiny, torch_device = device.simulated, device.torch_device
     (m, n), depths = ((64, 128), DEPTHS[:1]) if tiny else ((2048, 4096), DEPTHS)
-    rows = []
-    for precision, dtype in DTYPES.items():
+    rows, paths = [], [(precision, False) for precision in DTYPES]
+    paths += [(precision, True) for precision in DTYPES if device.fused_tilings(precision)]
+    for precision, fused in paths:
         for k in depths:
-            normal = torch.randn(m + n, k, device=torch_device)
+            normal, dtype = torch.randn(m + n, k, device=torch_device), DTYPES[precision]
             for values, shape in VALUES.items():
                 a, b = shape(normal).to(dtype).split([m, n])
-                out = torch.empty(m, n, device=torch_device)
+                out = a.new_empty(m, n, dtype=dtype if fused else torch.float32)
                 gemm = Gemm(a=a, b=b.T, out=out, precision=precision)
-                share = float(shares_of_limit(out, _checksum_of(_run(device, gemm), gemm)).max())
+                stages = _run(device, gemm)
+                if fused:
+                    seen, squares, expected, scale = sums_of_quarters(stages)
+                    shares = (seen - expected).abs() / quarters.bound(squares, expected, scale, k)
+                else:
+                    shares = shares_of_limit(out, _checksum_of(stages, gemm))
+                share = float(shares.max())
                 ledger = device.drain()
                 rows.append(
                     {
                         "precision": precision,
+                        "fused": fused,
                         "k": k,
                         "values": values,
                         "worst_share": share if math.isfinite(share) else None,
@@ -147,9 +152,16 @@ def residuals(device: KernelDevice) -> list[Row]:
     return rows
 
 
-def _checksum_of(stages: GemmLaunch, gemm: Gemm) -> Checksum:
+def sums_of_quarters(stages: KernelStages) -> tuple[torch.Tensor, ...]:
+    """What a fused product's kernels left, by tile and quarter, as ``quarters.grades`` takes it."""
+    scratch, tiles = stages.scratch, stages.tiles
+    observed = scratch.observed[: tiles * stages.tiling.block_m // 4].view(tiles, 2, -1, 2, 2)
+    return *observed.sum(2).unbind(3), *scratch.expected[: 8 * tiles].view(tiles, 2, 2, 2).unbind(3)
+
+
+def _checksum_of(stages: KernelStages, gemm: Gemm) -> Checksum:
     """What the checksum's kernels left for the product. The GEMM is of whole tiles."""
-    (_, m, n, k), tiling, scratch = gemm.shape, stages.plan.tiling, stages.scratch
+    (_, m, n, k), tiling, scratch = gemm.shape, stages.tiling, stages.scratch
     panels = n // tiling.block_n
     return Checksum(
         scratch.expected[: m * panels].view(-1, panels, tiling.block_m).mT.reshape(1, m, panels),
@@ -163,7 +175,7 @@ def _checksum_of(stages: GemmLaunch, gemm: Gemm) -> Checksum:
 
 def shares_of_limit(acc: torch.Tensor, checksum: Checksum) -> torch.Tensor:
     """For each row of each tile, the residual over the limit of ``kernels.checksum.grade``."""
-    columns = torch.arange(acc.shape[1]) % limit.WIDEST_TILE
+    columns = torch.arange(acc.shape[1]) % checksum.width
     weights = limit.checksum_weights()[columns].to(acc.device).view(-1, checksum.width)
     tiles, k = acc.double().unflatten(1, weights.shape), checksum.depth
     residual = ((tiles * weights).sum(2) - checksum.expected).abs()
@@ -176,7 +188,7 @@ def shares_of_limit(acc: torch.Tensor, checksum: Checksum) -> torch.Tensor:
 def reach(device: Device) -> list[Row]:
     """The SMs that own audited tiles, and those that witness them, in each tiling."""
     rows = []
-    for name, tiling in device.tilings("bf16").items():
+    for name, tiling in (device.fused_tilings("bf16") or device.tilings("bf16")).items():
         strips, k = (len(device.sms) // 4, 64) if device.simulated else (len(device.sms), 2048)
         case = shapes.Case(1, strips * tiling.block_m, 4 * tiling.block_n, k, b_transposed=True)
         gemm = case.gemm(device.torch_device)
@@ -221,7 +233,7 @@ def main() -> int:
     options = parser.parse_args()
     torch.manual_seed(0)
     result: Row = {"status": "passed"}
-    for measure in bandwidth, residuals, reach:
+    for measure in kernel_times, residuals, reach:
         try:
             device = timing.open_gpu(rehearse=options.rehearse)
             assert isinstance(device, KernelDevice)

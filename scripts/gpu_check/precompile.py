@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import functools
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -17,7 +18,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import triton
@@ -25,7 +25,6 @@ from triton.backends.nvidia import driver as nvidia
 
 from corechecker.devices.kernel_device import CudaDevice, KernelDevice
 from corechecker.diagnostics import selftest
-from corechecker.faults import Fault, inject
 from corechecker.launch import runners
 from corechecker.launch.fingerprint import INTEGERS, job_of
 from corechecker.launch.runners import Pointer
@@ -91,12 +90,12 @@ def compile_job(job: Job, capability: int, *, with_launcher: bool) -> None:
 def self_test(device: KernelDevice) -> None:
     """The self-test itself would stop at its first product, which nothing computes here."""
     for precision in DTYPES:
-        tilings = device.tilings(precision).values()
-        for tiling in tilings:
-            gemm = selftest._sample(device, precision, tiling)
-            selftest._compute(device, gemm, tiling)
-            if tiling == max(tilings):
-                selftest._compute(device, gemm, tiling, Fault(sm=device.sms[0]))
+        for variant in itertools.chain(*selftest.suites(device, precision)):
+            _compile_selftest(device, variant)
+
+
+def _compile_selftest(device: KernelDevice, variant: selftest.Variant) -> None:
+    device.compile_ahead([(variant.tiling, selftest.sample(device, variant))])
 
 
 def fingerprints(device: KernelDevice) -> None:
@@ -107,7 +106,8 @@ def fingerprints(device: KernelDevice) -> None:
 
 @contextlib.contextmanager
 def _checked_step(device: KernelDevice, model: torch.nn.Module) -> Iterator[None]:
-    with mock.patch.object(selftest, "require"), checking_on(device, model):
+    device.vet = lambda gemm, tiling: _compile_selftest(device, selftest.Variant.of(gemm, tiling))
+    with checking_on(device, model):
         yield
     device.drain()
 
@@ -120,18 +120,15 @@ def training_step(device: KernelDevice, name: str) -> None:
     overhead.warm_workload(random_model(name, device.torch_device, tiny=tiny), *sizes, mode)
 
 
-def faulty_steps(device: KernelDevice) -> None:
+def campaign_steps(device: KernelDevice) -> None:
     """Those of faulty-step and of the campaign, and the product that earns a quarantine."""
-    torch_device, tiny, fault = device.torch_device, device.simulated, Fault(sm=device.sms[0])
+    torch_device, tiny = device.torch_device, device.simulated
     model = random_model("llama3.2-1b", torch_device, tiny=tiny)
     for attention, batch in ("sdpa", 2), ("eager", 1):
         model.set_attn_implementation(attention)
-        workload = Workload(model, batch, 16 if tiny else overhead.TOKENS)
-        workload.step(_checked_step(device, model))
-        with inject(fault):
-            workload.step(_checked_step(device, model))
+        Workload(model, batch, 16 if tiny else overhead.TOKENS).step(_checked_step(device, model))
     x = torch.empty(CONVICTION_ROWS, 128, device=torch_device, dtype=torch.bfloat16)
-    with inject(fault), _checked_step(device, model):
+    with _checked_step(device, model):
         torch.mm(x, x.T)
 
 
@@ -139,7 +136,7 @@ def bench(device: KernelDevice) -> None:
     for case in {use.case for use in shapes.uses(shapes.MODEL_NAMES) + shapes.skinny_uses()}:
         gemm = case.gemm(device.torch_device, fill=False)
         device.unchecked_gemm(gemm)
-        timing.checked_product(device, gemm)
+        timing.checked_product(device, gemm, timing.general(device, gemm))
 
 
 GROUPS: dict[str, list[Callable[[KernelDevice], object]]] = {
@@ -148,7 +145,7 @@ GROUPS: dict[str, list[Callable[[KernelDevice], object]]] = {
         fingerprints,
         *(functools.partial(training_step, name=name) for name in overhead.DEFAULT_MODELS),
     ],
-    "rest": [assumptions.residuals, assumptions.reach, faulty_steps, bench],
+    "rest": [assumptions.residuals, assumptions.reach, campaign_steps, bench],
 }
 
 
@@ -173,7 +170,7 @@ def main() -> int:
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         pool.submit(int).result()  # forks the workers while this process has not touched CUDA
         device = OfflineDevice(HOPPER) if options.rehearse else CudaDevice(0)
-        capability = getattr(device, "capability", HOPPER)
+        capability = device.capability
 
         def submit(job: Job) -> None:
             jobs.append(job)

@@ -47,20 +47,28 @@ def random_gemm(device, precision, shape, layouts=("rows",) * 3, addend=None, **
     )
 
 
+def small_tiling(device, precision):
+    return device.tilings(precision)["small"]
+
+
+def small_fused_tiling(device, precision):
+    return device.fused_tilings(precision)["small"]
+
+
 def spread_gemm(device, precision="bf16", waves=1, **options):
     """A product with ``waves`` tiles of the smallest tiling for each SM."""
-    tiling = device.tilings(precision)["small"]
+    tiling = small_tiling(device, precision)
     m = waves * len(device.sms) // 2 * tiling.block_m
     return random_gemm(device, precision, (1, m, 2 * tiling.block_n, 64), **options)
 
 
-def run(device, gemm, *faults, call=0, audit=None, before_product=None, before_replay=None):
-    """One checked GEMM in the smallest tiling, with room to meddle between its stages.
+def run(device, gemm, *faults, call=0, audit=None, tiling=None, before_product=None, before_replay=None):
+    """One checked GEMM, by default in the smallest tiling, with room to meddle.
 
     ``audit`` is True for all tiles, or else a range of them.
     """
     faults = arm(*faults)
-    with device.stages(gemm, device.tilings(gemm.precision)["small"]) as stages:
+    with device.stages(gemm, tiling or small_tiling(device, gemm.precision)) as stages:
         stages.checksum(faults)
         if before_product:
             before_product()

@@ -68,7 +68,7 @@ def test_a_faulty_sm_is_convicted_in_every_precision(device, precision):
     assert convict(device, gemm, [Fault(sm=device.sms[5], bit=30)]) == {device.sms[5]}
 
 
-def test_any_one_sm_is_named(torch_device):
+def test_any_one_sm_is_named(torch_device, path):
     for sm in open_device(torch_device).sms:
         device = open_device(torch_device)
         gemm = spread_gemm(device, waves=2 if torch_device.type == "cuda" else 1)
@@ -76,7 +76,7 @@ def test_any_one_sm_is_named(torch_device):
 
 
 @pytest.mark.parametrize("pair", [(0, 1), (1, 2), (3, 8), (0, -1)])
-def test_two_sms_are_named(device, pair):
+def test_two_sms_are_named(device, path, pair):
     sms = {device.sms[i] for i in pair}
     faults = [Fault(sm=sm, bit=30) for sm in sms]
     assert convict(device, spread_gemm(device, waves=3), faults) == sms
@@ -92,7 +92,7 @@ def test_an_audit_finds_what_is_below_the_limit(device):
 
 
 @pytest.mark.parametrize("bit", [0, 5])
-def test_a_witness_is_convicted_of_an_error_that_rounding_hides(device, bit):
+def test_a_witness_is_convicted_of_an_error_that_rounding_hides(device, path, bit):
     gemm, sm = spread_gemm(device, waves=2), device.sms[3]
     healthy, tally = healthy_result(device, gemm), Tally(len(device.sms))
     for _ in range(6):  # one GEMM a step, so that it has to go on voting after its first loss
@@ -104,7 +104,7 @@ def test_a_witness_is_convicted_of_an_error_that_rounding_hides(device, bit):
     assert tally.convicted == {sm}
 
 
-def test_faint_errors_of_the_witnesses_do_not_stop_a_repair(device):
+def test_faint_errors_of_the_witnesses_do_not_stop_a_repair(device, path):
     gemm, sm = spread_gemm(device), device.sms[3]
     healthy = healthy_result(device, gemm)
     faint = [Fault(sm=other, bit=0, seed=other) for other in device.sms[::2] if other != sm]
@@ -116,7 +116,7 @@ def test_faint_errors_of_the_witnesses_do_not_stop_a_repair(device):
     assert {ruling.loser for ruling in rulings} <= {None, sm, *device.sms[::2]}
 
 
-def test_a_faint_loser_is_barred_once_it_loses_with_a_wrong_result(device):
+def test_a_faint_loser_is_barred_once_it_loses_with_a_wrong_result(device, path):
     gemm, sm = spread_gemm(device, waves=2), device.sms[3]
     device.restrict(watched=[sm], quarantined=(), voting=[sm])
     while not device.drain().ballots:
@@ -177,7 +177,7 @@ def test_after_one_lost_vote_every_tile_of_that_sm_is_replayed(device):
     assert tally.convicted == {sm}
 
 
-def test_a_quarantined_sm_does_no_work_of_any_kind(device):
+def test_a_quarantined_sm_does_no_work_of_any_kind(device, path):
     gemm, bad = spread_gemm(device, waves=2), device.sms[::3]
     healthy = healthy_result(device, gemm)
     device.restrict(watched=bad, quarantined=bad)
@@ -187,7 +187,7 @@ def test_a_quarantined_sm_does_no_work_of_any_kind(device):
     assert same_bits(gemm.out, healthy)
 
 
-def test_with_every_sm_quarantined_tiles_are_computed_but_not_called_clean(device):
+def test_with_every_sm_quarantined_tiles_are_computed_but_not_called_clean(device, path):
     gemm = spread_gemm(device)
     healthy = healthy_result(device, gemm)
     device.restrict(watched=device.sms, quarantined=device.sms)

@@ -18,8 +18,8 @@ from tests.contract.support import (
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("operand", ["a", "b"])
-def test_a_non_finite_operand_is_replayed_and_cleared(device, operand, value):
-    gemm = random_gemm(device, "bf16", (1, 70, 70, 64))  # the padding sees inf * 0
+def test_a_non_finite_operand_is_replayed_and_cleared(device, path, operand, value):
+    gemm = random_gemm(device, "bf16", (1, 70, 72, 64))  # the padding sees inf * 0
     getattr(gemm, operand)[0, 3, 5] = value
     run(device, gemm)
     ledger = device.drain()
@@ -29,35 +29,36 @@ def test_a_non_finite_operand_is_replayed_and_cleared(device, operand, value):
     assert (ledger.non_finite, device.drain().non_finite) == ((0,), ())
 
 
-def test_fp16_overflow_is_no_finding(device):
-    gemm = random_gemm(device, "fp16", (1, 64, 64, 64))
+def test_fp16_overflow_is_no_finding(device, path):
+    gemm = random_gemm(device, "fp16", (1, 128, 128, 64))
     gemm.a, gemm.b = gemm.a * 200, gemm.b * 200
     run(device, gemm, audit=True)
     assert gemm.out.isinf().any()
     assert judge(device)[0] == []
 
 
-def test_a_fault_beside_nan_data_is_still_repaired(device):
+def test_a_fault_beside_nan_data_is_still_repaired(device, path):
     gemm, sm = spread_gemm(device, waves=2), device.sms[4]
     gemm.a[0, ::16, 0] = torch.nan
     healthy = healthy_result(device, gemm)
-    for call in range(2):
+    for call in range(2):  # in the fused product, the first only has the SM watched
         run(device, gemm, Fault(sm=sm, bit=30), call=call)
         assert torch.equal(gemm.out.nan_to_num(), healthy.nan_to_num())
     assert judge(device)[1].losers == [sm]
 
 
 @pytest.mark.parametrize("value", [100.0, torch.nan])
-def test_an_operand_changed_after_the_product_is_unresolved_and_not_written(device, value):
-    gemm = random_gemm(device, "bf16", (1, 64, 128, 64))
+def test_an_operand_changed_after_the_product_is_unresolved_and_not_written(device, path, value):
+    gemm = random_gemm(device, "bf16", (1, 128, 128, 64))
     healthy = healthy_result(device, gemm)
     run(device, gemm, audit=True, before_replay=lambda: gemm.a[0, 3, 5].fill_(value))
     assert same_bits(gemm.out, healthy)
     assert outcomes(judge(device)[0]) == {("unresolved", None)}
 
 
-def test_an_addend_changed_after_the_product_is_unresolved_and_not_written(device):
-    gemm = random_gemm(device, "bf16", (1, 64, 128, 64), addend="rows")
+def test_an_addend_changed_after_the_product_is_unresolved_and_not_written(device, path):
+    addend = "broadcast" if path == "fused" else "rows"
+    gemm = random_gemm(device, "bf16", (1, 128, 128, 64), addend=addend)
     healthy = healthy_result(device, gemm)
     run(device, gemm, audit=True, before_replay=lambda: gemm.addend[0, 3, 5].add_(100))
     assert same_bits(gemm.out, healthy)
@@ -65,13 +66,13 @@ def test_an_addend_changed_after_the_product_is_unresolved_and_not_written(devic
 
 
 def test_an_operand_changed_before_the_product_is_unexplained(device):
-    gemm = random_gemm(device, "bf16", (1, 64, 128, 64))
+    gemm = random_gemm(device, "bf16", (1, 128, 128, 64))
     run(device, gemm, before_product=lambda: gemm.a[0, 3, 5].fill_(100))
     assert outcomes(judge(device)[0]) == {("unexplained", None)}
 
 
-def test_an_output_changed_in_memory_is_repaired_and_blames_nobody(device):
-    gemm = random_gemm(device, "bf16", (1, 64, 128, 64))
+def test_an_output_changed_in_memory_is_repaired_and_blames_nobody(device, path):
+    gemm = random_gemm(device, "bf16", (1, 128, 128, 64))
     healthy = healthy_result(device, gemm)
     for call in range(3):
         run(device, gemm, call=call, audit=True, before_replay=lambda: gemm.out[0, 3, 5].neg_())
@@ -182,7 +183,7 @@ def test_without_witnesses_an_audit_is_skipped_but_a_suspect_or_a_doubt_is_not(d
     assert unwitnessed([]) == 1
 
 
-def test_with_two_tpcs_one_witness_clears_a_tile_that_it_confirms_and_no_other(device):
+def test_with_two_tpcs_one_witness_clears_a_tile_that_it_confirms_and_no_other(device, path):
     gemm = spread_gemm(device)
     gemm.a[0, :, 0] = torch.nan
     device.restrict(watched=(), quarantined=device.sms[4:])

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from corechecker.devices import open_device
+from corechecker.devices.simulated.arithmetic import as_bits
 from corechecker.voting import Tally
 from eval.campaign import Campaign
-from eval.capture import Captured, Damage, as_bits, capture, damage, healthy_product
+from eval.capture import Captured, Damage, capture, damage, healthy_product
 from eval.fault_models import CATALOGUE, CONTROLS, FAULTS, FaultModel
 from eval.op_faults import OP_FAULTS
 from eval.plan import ERROR_SIZES, INTERVALS, PLANS, Key, plan_for

@@ -57,7 +57,7 @@ def test_shape_classes(shape, name):
 
 
 def test_bench_writes_its_table_and_plot(simulated, tmp_path, capsys):
-    bench, times = script("bench"), iter([10, 20, 40, 10, 10, 10] + [1] * 6)
+    bench, times = script("bench"), iter([10, 20, 40, 80, 10, 10, 10, 10] + [1] * 8)
     cases = [
         Case(1, 64, 64, 96, b_transposed=True),
         Case(2, 64, 64, 16),
@@ -70,7 +70,7 @@ def test_bench_writes_its_table_and_plot(simulated, tmp_path, capsys):
     ]
     rows = list(bench.measure(simulated, uses, lambda run: (run(), next(times))[1], math.inf))
     bench.report(rows, "a GPU", tmp_path)
-    assert "product 0.625  full check 0.438" in capsys.readouterr().out
+    assert "product 0.625  full check 0.438  general path 0.344" in capsys.readouterr().out
     with (tmp_path / "bench.csv").open() as file:
         table = list(csv.DictReader(file))
     assert [row["right"] for row in table] == ["True"] * 4
@@ -109,7 +109,7 @@ def test_tune_keeps_the_cheapest_right_tiling_and_the_rest_of_the_table(simulate
     assert best == {"small": fast}
     tune.write_table(tmp_path / "table.json", 80, "a GPU", best)
     table = json.loads((tmp_path / "table.json").read_text())
-    assert table.pop("sm_80")["half"] == TABLE["other"]["half"] | {"small": list(fast)}
+    assert table.pop("sm_80")["half"] == TABLE["other"]["half"] | {"small": list(fast[:6])}
     assert table == json.loads(TABLE_FILE.read_text())
 
 

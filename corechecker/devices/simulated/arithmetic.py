@@ -49,7 +49,7 @@ def finish(acc: torch.Tensor, gemm: Gemm, region: tuple[int | slice, ...]) -> to
     return acc
 
 
-def bits_of(x: torch.Tensor) -> torch.Tensor:
+def as_bits(x: torch.Tensor) -> torch.Tensor:
     return x.view(torch.int32 if x.element_size() == 4 else torch.int16)
 
 
@@ -60,7 +60,7 @@ def misrounded(stored: torch.Tensor, exact: torch.Tensor, tiling: Tiling) -> tor
         rows = *stored.shape[:2], cdiv(stored.shape[2], width)
         return stored.new_zeros(rows, dtype=torch.bool)
     if tiling.fused and stored.dtype == torch.bfloat16:
-        wrong &= (bits_of(stored) - (bits_of(exact) >> 16)) & ~1 != 0
+        wrong &= (as_bits(stored) - (as_bits(exact) >> 16)) & ~1 != 0
     else:
         half_ulp, tiny = (2**-8, 2**-126) if stored.dtype == torch.bfloat16 else (2**-11, 2**-25)
         wrong &= ~((stored - exact).abs() - half_ulp * exact.abs() <= tiny)

@@ -263,7 +263,7 @@ class _Stages:
             if (
                 len(set(witnesses[:2]) - faulty) == 2
                 and (grades[index - part.first] == Grade.PASS or is_void)
-                and torch.equal(*(arithmetic.bits_of(x[region]) for x in (healthy, out)))
+                and torch.equal(*(arithmetic.as_bits(x[region]) for x in (healthy, out)))
             ):
                 self._device._replayed += 1
             else:
