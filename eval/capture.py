@@ -83,7 +83,7 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 class Damage(NamedTuple):
     changed: bool = False
     over_limit: bool = False
-    """A stored element moved by more than its row's limit on the general path, which is the finer."""
+    """A stored element moved by more than its row's limit on the general path, the finer one."""
 
     over_rounding: bool = False
     """It did so by more than one unit in the last place besides. The faintest error can tip a

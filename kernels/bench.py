@@ -3,8 +3,8 @@
     python kernels/bench.py --out DIR
 
 It writes DIR/bench.csv after every GEMM, and then DIR/bench.png. It exits 1 if a GEMM was wrong or
-failed, and otherwise 3 if time ran out. The full check is timed on the path that the GEMM takes, and
-again on the general one, so that a run shows which should be the default.
+failed, and otherwise 3 if time ran out. The full check is timed on the path that the GEMM takes,
+and again on the general one, so that a run shows which should be the default.
 """
 
 import argparse

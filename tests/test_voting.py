@@ -88,10 +88,22 @@ def test_ruling(case):
     assert [(ruling.outcome, ruling.loser) for ruling in rule_on(given)] == expected
 
 
-def test_a_reused_checksum_that_everyone_fails_does_not_block_the_repair():
-    failed_by_all, _ = CASES["everyone fails a checksum from sound SMs"]
-    (ruling,) = rule_on(dataclasses.replace(failed_by_all, checksum_reused=True))
-    assert (ruling.outcome, ruling.loser) == ("repaired", 17)
+def test_an_owner_that_met_a_contested_checksum_may_have_spoiled_it():
+    spoiler = ballot(WRONG, DOUBT, *[(RIGHT, WRONG, FAIL)] * 2, rewritten=True, checksum=[17])
+    assert [ruling.outcome for ruling in rule_on(spoiler)] == ["unresolved"]
+    (ruling,) = rule_on(dataclasses.replace(spoiler, contested=True))
+    assert (ruling.outcome, ruling.loser, ruling.failed_checksum) == ("repaired", 17, False)
+
+
+@pytest.mark.parametrize(
+    ("sms", "calls", "outcome", "named"),
+    [(1, 1, "repaired", 0), (2, 2, "repaired", 2), (3, 9, "unresolved", 0)],
+)
+def test_losses_that_an_operand_would_explain(sms, calls, outcome, named):
+    losses = (loss(sm, call) for sm in range(sms) for call in range(calls))
+    tally = Tally(132)
+    rulings = tally.judge(dataclasses.replace(each, operand_in_doubt=True) for each in losses)
+    assert ({ruling.outcome for ruling in rulings}, len(tally.named)) == ({outcome}, named)
 
 
 @pytest.mark.parametrize("order", [1, -1])

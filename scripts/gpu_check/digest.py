@@ -27,11 +27,14 @@ def lines(record: dict[str, Any]) -> Iterator[str]:
 
 
 def _assumptions(result: dict[str, Any]) -> Iterator[str]:
-    if bandwidth := result.get("bandwidth"):
-        rates = [row["expected_sums_gb_s"] for row in bandwidth["gemms"]]
+    if rows := result.get("kernel_times"):
+        cublas = sum(row["cublas_us"] for row in rows)
+        default, general = (
+            sum(sum(row[path].values()) for row in rows) for path in ("default_us", "general_us")
+        )
         yield (
-            f"The expected sums read {min(rates):.0f} to {max(rates):.0f} GB/s. "
-            f"A copy moves {bandwidth['copy_gb_s']:.0f}."
+            f"Checked linear layers run at {cublas / default:.2f} of cuBLAS's speed, and on the "
+            f"general path at {cublas / general:.2f}."
         )
     if residuals := result.get("residuals"):
         for values in dict.fromkeys(row["values"] for row in residuals):

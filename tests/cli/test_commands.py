@@ -111,6 +111,8 @@ def test_the_wheel_runs_the_demo_outside_the_checkout_and_without_a_hub(tmp_path
         (["demo", "--model", "not/a/hub/id"], "neither a folder nor a model"),
         (["demo", "--steps=0"], "steps"),
         (["selftest", "--device=tpu"], "auto, cuda"),
+        (["selftest", "--device=simulated", "--inject=sm=132"], "has no SM 132"),
+        (["selftest", "--device=simulated", "--inject=sm=1,unit=shuffle"], "corechecker scan"),
         (["selftest", "--device=cuda:99"], "There is no cuda:99"),
     ],
 )
@@ -127,7 +129,15 @@ def test_selftest_says_when_no_gpu_was_tested(call):
     assert "no GPU was tested" in out
 
 
+def test_selftest_names_a_faulty_sm_and_exits_1(call, monkeypatch):
+    monkeypatch.setattr("corechecker.cli.selftest.DTYPES", ["fp32"])
+    status, out, _ = call(cli.main, "selftest", "--device=simulated", "--inject=sm=77,bit=25")
+    assert status == 1
+    assert "SM 77 computed wrong results" in " ".join(out.split())
+
+
 def test_a_failed_selftest_is_exit_2(call, monkeypatch):
+    monkeypatch.setattr("corechecker.cli.selftest.DTYPES", ["fp32"])
     monkeypatch.setattr(arithmetic, "finish", lambda acc, gemm, torch_device: acc * 2)
     status, out, _ = call(cli.main, "selftest", "--device=simulated", "--json")
     assert (status, json.loads(out)["passed"]) == (2, False)

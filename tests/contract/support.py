@@ -52,7 +52,7 @@ def small_tiling(device, precision):
 
 
 def small_fused_tiling(device, precision):
-    return device.fused_tilings(precision)["small"]
+    return (device.fused_tilings(precision) or device.tilings(precision))["small"]
 
 
 def spread_gemm(device, precision="bf16", waves=1, **options):
@@ -62,7 +62,9 @@ def spread_gemm(device, precision="bf16", waves=1, **options):
     return random_gemm(device, precision, (1, m, 2 * tiling.block_n, 64), **options)
 
 
-def run(device, gemm, *faults, call=0, audit=None, tiling=None, before_product=None, before_replay=None):
+def run(
+    device, gemm, *faults, call=0, audit=None, tiling=None, before_product=None, before_replay=None
+):
     """One checked GEMM, by default in the smallest tiling, with room to meddle.
 
     ``audit`` is True for all tiles, or else a range of them.

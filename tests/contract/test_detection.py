@@ -11,7 +11,7 @@ import triton.language as tl
 from corechecker.devices import open_device
 from corechecker.diagnostics import selftest
 from corechecker.faults import Fault
-from corechecker.kernels.fingerprint import accumulator_fingerprint
+from corechecker.kernels.fingerprint import total_of, words_of
 from corechecker.records.limit import Grade
 from corechecker.voting import Tally
 from tests.contract.support import (
@@ -133,7 +133,7 @@ def test_audits_come_now_and_then_with_a_wave_of_tiles(torch_device):
     assert len({audit.start for audit in audits}) > 10
 
 
-def test_each_step_opens_with_two_audits_of_every_sm_in_each_precision(device):
+def test_each_step_opens_with_two_audits_of_every_sm_in_each_precision(device, path):
     """However the blocks race for tiles. An SM that gets none in one GEMM is audited in a later."""
     for precisions in ["bf16", "fp32"], ["bf16"]:
         gemms = [spread_gemm(device, precision, waves=2) for precision in precisions] * 4
@@ -235,8 +235,8 @@ def test_a_full_ledger_counts_what_it_drops(device):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_selftest_passes(torch_device, precision):
-    results = selftest.run(torch_device, precision)
-    assert [result.failure for result in results] == [None] * 3
+    for variants in selftest.suites(open_device(torch_device), precision):
+        assert [result.failure for result in selftest.run(torch_device, variants)] == [None] * 3
 
 
 def test_owner_and_witnesses_sit_in_different_tpcs(device):
@@ -255,8 +255,9 @@ def test_owner_and_witnesses_sit_in_different_tpcs(device):
 def test_periodic_flips_do_not_cancel_in_the_fingerprint_of_an_accumulator(bit):
     @triton.jit
     def kernel(tiles, out):
-        tile = tl.load(tiles + 64 * tl.program_id(0) + tl.reshape(tl.arange(0, 64), (2, 32)))
-        tl.store(out + tl.program_id(0), accumulator_fingerprint(tile))
+        places = tl.reshape(tl.arange(0, 64), (2, 32))
+        tile = tl.load(tiles + 64 * tl.program_id(0) + places)
+        tl.store(out + tl.program_id(0), total_of(words_of(tile, places)))
 
     tiles, out = torch.randn(64, 64).repeat(2, 1), torch.zeros(128, dtype=torch.int64)
     tiles.view(torch.int32)[64:, :32:8] ^= torch.tensor(1 << bit).int()

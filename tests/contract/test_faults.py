@@ -132,7 +132,9 @@ def test_only_one_phase_or_dtype(torch_device, options, hit):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("options", [{"bit": 2}, {"kind": "nan"}], ids=["low bit", "nan"])
-def test_a_fault_after_the_accumulator_is_repaired_without_an_audit(device, path, precision, options):
+def test_a_fault_after_the_accumulator_is_repaired_without_an_audit(
+    device, path, precision, options
+):
     gemm, sm = spread_gemm(device, precision, waves=2), device.sms[3]
     healthy = healthy_result(device, gemm)
     for call in range(2):

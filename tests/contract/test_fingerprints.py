@@ -131,7 +131,7 @@ def test_a_tensor_without_plain_memory_is_refused(torch_device):
 )
 def test_the_selftest(torch_device, monkeypatch, stand_in, complaint):
     monkeypatch.setattr(selftest, "fingerprint", stand_in)
-    (result,) = selftest.run(torch_device, None)
+    (result,) = selftest.run(torch_device, [])
     assert result.failure.startswith(complaint) if complaint else result.failure is None
 
 

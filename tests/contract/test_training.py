@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import corechecker
-from corechecker.devices import open_device
+from corechecker.devices import Device, open_device
 from corechecker.faults import Fault, inject
-from corechecker.launch import sharing
 from tests.conftest import INTERPRETED
 from tests.models import same_weights, tiny, train
 
@@ -15,12 +14,11 @@ pytestmark = pytest.mark.usefixtures("deterministic")
 
 @pytest.fixture
 def trained(torch_device, emulated, monkeypatch):
-    """On compiled kernels the model is wide enough for the table to choose tiles that can share."""
+    """On compiled kernels the model is wide enough for its linear layers to be fused."""
     if torch_device.type == "cuda":
         width, shape = 2048, (16, 256)
     elif emulated:
-        width, shape = 256, (6, 64)
-        monkeypatch.setattr(sharing, "FEWEST_ELEMENTS", 0)
+        width, shape = 128, (4, 64)
     else:
         width, shape = 64, (1 if INTERPRETED else 2, 32)
     if INTERPRETED:  # audits would double its time
@@ -39,15 +37,18 @@ def trained(torch_device, emulated, monkeypatch):
     return trained
 
 
-def test_faulty_sms_are_named_and_the_weights_end_healthy(torch_device, emulated, trained, routes):
+def test_faulty_sms_are_named_and_the_weights_end_healthy(
+    torch_device, emulated, trained, monkeypatch
+):
+    tilings, choose = set(), Device.tiling_for
+    monkeypatch.setattr(Device, "tiling_for", lambda *x: tilings.add(t := choose(*x)) or t)
     healthy, report = trained()
     assert (report.findings, report.faulty_sms, report.steps_checked) == ([], {}, 2)
     for sms in ([7], [2, 9]):
-        routes.clear()
         repaired, report = trained(*sms)
         assert report.faulty_sms == {open_device(torch_device).id: sms}
         assert {finding.sm for finding in report.findings} == set(sms)
         assert same_weights(repaired, healthy)
-        if emulated or torch_device.type == "cuda":
-            assert {(True, False), (True, True)} <= set(routes)
+    if emulated or torch_device.type == "cuda":
+        assert any(tiling.fused for tiling in tilings)
     assert not same_weights(trained(*sms, protected=False)[0], healthy)

@@ -1,7 +1,5 @@
 """A GPU is used only once its kernels have passed the self-test."""
 
-import types
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from corechecker.devices import open_device
 from corechecker.devices.simulated import arithmetic
 from corechecker.devices.simulated import device as simulated
 from corechecker.diagnostics import selftest
-from corechecker.runtime.device_registry import DeviceRegistry
+from corechecker.records.fault import Fault, arm
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -27,19 +25,26 @@ def test_a_cuda_tensor_never_falls_back_to_the_simulator():
         ((simulated, "fingerprint", lambda tile: 0), "planted fault"),
     ],
 )
-def test_a_gpu_that_fails_the_selftest_is_never_used(monkeypatch, sabotage, complaint):
+def test_a_gpu_that_fails_on_every_sm_is_never_used(monkeypatch, sabotage, complaint):
     """The simulated device stands in for the GPU, with one part broken."""
-    gpu, cpu = torch.device("cuda", 7), torch.device("cpu")
-    run = selftest.run
-    monkeypatch.setattr(selftest, "run", lambda torch_device, precision: run(cpu, precision))
-    gemm = types.SimpleNamespace(
-        out=types.SimpleNamespace(device=gpu, get_device=lambda: 7), precision="fp32"
-    )
+    device = open_device(torch.device("cpu"))
+    ((variant,),) = selftest.suites(device, "fp32")
     selftest._failures.cache_clear()
     with monkeypatch.context() as broken:
         broken.setattr(*sabotage)
+        broken.setattr(selftest, "ROUNDS", 2)
         with pytest.raises(CheckError, match=complaint):
-            DeviceRegistry().ready_for(gemm, ())
+            selftest.require(device, variant)
     with pytest.raises(CheckError, match=complaint):
-        DeviceRegistry().ready_for(gemm, ())
+        selftest.require(device, variant)
     selftest._failures.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "fault", [{"bit": 0}, {"site": "output", "bit": 3}, {"bit": 28, "rate": 0.7}]
+)
+def test_a_failure_that_one_sm_explains_names_it(fault):
+    cpu = torch.device("cpu")
+    variant = selftest.suites(open_device(cpu), "bf16")[1][-1]
+    results = selftest.run(cpu, [variant], arm(Fault(sm=41, **fault)))
+    assert {result.faulty_sms for result in results if result.failure} == {(41,)}

@@ -63,9 +63,9 @@ with device.current():
 
     x = torch.empty(1040, 1024, dtype=torch.bfloat16, requires_grad=True)
     weight = torch.empty(1024, 1024, dtype=torch.bfloat16, requires_grad=True)
-    with checking_on(device, nn.Identity()):  # it publishes encodings, and reuses them
+    with checking_on(device, nn.Identity()):
         torch.autograd.grad(nn.functional.linear(x, weight), (x, weight), torch.empty_like(x))
-    assert compared == ["encode", *["expect", "product", "replay"] * 3], compared
+    assert compared == ["fused", "replay"] * 3, compared
 
     a, b = torch.empty(2, 101, 40), torch.empty(2, 40, 70)
     out, addend = torch.empty(2, 101, 70), torch.empty(70).expand(2, 101, 70)
@@ -75,4 +75,4 @@ with device.current():
 
     fingerprint = Fingerprinter(runner, device.torch_device, 132)
     fingerprint(a), fingerprint(a[:, :, 1:])
-    assert compared[10:] == ["product", "flat", "strided", "strided"], compared
+    assert compared[6:] == ["product", "flat", "strided", "strided"], compared

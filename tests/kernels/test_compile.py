@@ -22,7 +22,7 @@ from corechecker.launch.fingerprint import Fingerprinter
 from corechecker.records.fault import UNITS, Fault, arm
 from corechecker.records.gemm import DTYPES, Gemm
 from corechecker.records.probes import OPERATIONS, TileProbe
-from corechecker.records.tiling import Tiling, shared_memory, tilings_for
+from corechecker.records.tiling import Tiling, fused_tilings_for, shared_memory, tilings_for
 from scripts import offline
 from scripts.added_work import added_work
 from scripts.offline import Binary, OfflineDevice, checking_on, expect_flaws, flaws
@@ -115,9 +115,16 @@ def test_the_largest_tiling_for_other_gpus_fits_their_shared_memory():
     assert all(b.shared_memory <= 101376 for b in launch(86, sample("bf16", "plain"), "large"))
 
 
-def test_injection_is_compiled_out_when_off():
-    sound, faulty = (launch(90, sample("bf16", "addend"), injecting=on)[:4] for on in (False, True))
-    assert all(len(s.sass) < len(f.sass) for s, f in zip(sound, faulty, strict=True))
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_injected_fault_meets_the_very_same_binaries(fused):
+    device, gemm = OfflineDevice(90), sample("bf16", "plain")
+    if not fused:
+        device.stop_fusing("this test")
+    device.checked_gemm(gemm, 0)
+    sound = list(device.launched)
+    device.checked_gemm(gemm, 1, arm(Fault(sm=0), Fault(sm=1, site="output")))
+    assert len(sound) == (2 if fused else 4)
+    assert list(map(id, device.launched)) == list(map(id, sound * 2))
 
 
 def test_the_product_and_the_replay_fuse_no_multiply_with_an_add():
@@ -140,7 +147,7 @@ def test_sm_ids(target):
     "target", [c if c == 90 else pytest.param(c, marks=pytest.mark.slow) for c in CAPABILITIES]
 )
 def test_fifty_sequence_lengths_need_only_the_kernels_of_two_tilings(target):
-    """All three passes of a linear layer, which also compiles the kernels that share encodings."""
+    """All three passes of a linear layer."""
     device = OfflineDevice(target)
     weight = torch.empty(2048, 2048, dtype=torch.bfloat16, requires_grad=True)
     compiled = []
@@ -149,37 +156,49 @@ def test_fifty_sequence_lengths_need_only_the_kernels_of_two_tilings(target):
             x = torch.empty(length, 2048, dtype=torch.bfloat16, requires_grad=True)
             torch.autograd.grad(nn.functional.linear(x, weight), (x, weight), torch.empty_like(x))
             compiled.append(len({id(binary) for binary in device.launched}))
-    assert compiled[0] == 10  # four kernels, then three for each GEMM that reuses an encoding
-    assert compiled[-1] <= 2 * 10
+    assert compiled[0] == (6 if target == 90 else 10)
+    assert compiled[-1] <= 2 * compiled[0]
 
 
-def test_sharing_keeps_the_added_bytes_and_memory_down():
+def test_a_linear_layers_gemm_adds_one_launch_and_few_bytes():
     work = added_work("llama3.2-1b")
-    assert (work.gemms, round(work.bytes_unshared / 1e9)) == (339, 32)
-    assert work.bytes < 20e9
+    assert (work.gemms, work.launches) == (339, 339)
+    assert work.bytes < 6e9
     assert work.memory < 256 * 2**20
 
 
-def test_the_compile_report_finds_each_flaw(monkeypatch):
+def product_of(tiling):
+    device, gemm = OfflineDevice(90), sample("bf16", "plain")
+    with device.current():
+        jobs = device.launcher.jobs(gemm, device.launcher.form_of(gemm, tiling).plan)
+        (kernel,) = device.launcher.runner.compile(jobs[-2:-1])
+    return Binary(kernel.name, kernel.metadata.shared, kernel.asm["cubin"])
+
+
+def test_the_compile_report_finds_each_flaw():
     def flaws_of(tiling):
-        device = OfflineDevice(90)
-        with device.stages(sample("bf16", "plain"), tiling) as stages:
-            stages.product((), check=True)
-        return flaws(device.launched[0], tiling)
+        return flaws(product_of(tiling), tiling)
 
     small = tilings_for(90, "bf16")["small"]
     assert flaws_of(small) == []
     assert "not pipelined" in flaws_of(small._replace(stages=1))
     assert flaws_of(small._replace(resident=16)) == ["exceeds shared memory"]
     assert "lacks HGMMA" in flaws_of(small._replace(block_m=16))
-    assert {"spills", "over 1400 instructions between tiles"} <= set(
-        flaws_of(Tiling(128, 256, 32, 4, 2, 1))
-    )
-    monkeypatch.setattr(offline, "MOST_BETWEEN_TILES", (1400, 2))
-    assert flaws_of(small) == ["over 2 barriers between tiles"]
+    assert "spills" in flaws_of(Tiling(128, 256, 32, 4, 2, 1))
 
 
-def test_the_large_product_and_its_expected_sums_keep_their_bounds(monkeypatch):
+def test_the_fused_product_keeps_its_bounds(monkeypatch):
+    product = product_of(large := fused_tilings_for(90, "bf16")["large"])
+    assert flaws(product, large) == []
+    assert product.between_tiles()[0] > 128 + 64 + 64  # its sums, conversions and their checks
+    monkeypatch.setattr(offline, "MOST_BETWEEN_TILES", (300, 2))
+    assert flaws(product, large) == [
+        "over 300 instructions between tiles",
+        "over 2 barriers between tiles",
+    ]
+
+
+def test_the_large_general_product_and_its_expected_sums_keep_their_bounds(monkeypatch):
     _, expect, product, _ = launch(90, sample("bf16", "plain"), "large")
     assert flaws(product, tilings_for(90, "bf16")["large"]) == expect_flaws(expect) == []
     monkeypatch.setattr(plan, "MOST_STAGES", 2)
@@ -207,9 +226,8 @@ def test_the_compile_report_fails_on_a_register_operand_in_flight(precision, mon
     # The compiler waits for such a dot here, so the flaw is planted: one group stays in flight.
     examine = runpy.run_path(str(ROOT / "kernels/compile_report.py"))["examine"]
     monkeypatch.setattr(Binary, "sass", binary.sass.replace("gsb0, 0x0", "gsb0, 0x1"))
-    lines, sound = examine(precision, "small", tilings_for(90, precision)["small"], "forward")
-    assert not sound
-    assert all("in flight" in line for line in lines)
+    rows = examine(precision, "small", tilings_for(90, precision)["small"], "forward")
+    assert all("in flight" in row["flaws"][-1] for row in rows)
 
 
 def probe_ptx(device, probe, *faults):
@@ -259,7 +277,7 @@ def test_each_probe_uses_its_unit(target, unit):
         return
     ptx = probe_ptx(device, draw(unit, OPERATIONS[unit][0], "near one", 0))
     assert [name for name in instructions_of(unit, target) if not re.search(name, ptx)] == []
-    assert ptx.count("%smid") == 2
+    assert ptx.count("%smid") == 3  # before, after, and for an injected fault
     if unit == "shared":
         assert device.launched[0].shared_memory > 0.85 * shared_memory(target)
 
@@ -281,18 +299,6 @@ def test_a_captured_tile_is_replayed_on_the_units_of_the_product(target, unit, r
     tile = TileProbe(unit=unit, a=a, b=a.new_ones(1, 2 * rows))
     ptx = probe_ptx(OfflineDevice(target), tile, Fault(sm=0))
     assert re.search(r"fma\.rn\.f32" if unit == "fp32" else instructions_of(unit, target)[0], ptx)
-
-
-@pytest.mark.parametrize(
-    ("target", "unit"),
-    [
-        case if case == (90, "shared") else pytest.param(*case, marks=pytest.mark.slow)
-        for case in itertools.product([89, 90, 100], UNITS)
-    ],
-)
-def test_a_probe_compiles_with_injection(target, unit):
-    probe = draw(unit, OPERATIONS[unit][0], "near one", 0)
-    assert "atom." in probe_ptx(OfflineDevice(target), probe, Fault(sm=0))
 
 
 @pytest.mark.parametrize("target", CAPABILITIES)

@@ -1,15 +1,22 @@
 """A plain mm that has been seen takes a shorter path, which must do all that the first one did."""
 
 import _thread
+import ast
+import gc
+import inspect
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 
+from corechecker.devices import base
 from corechecker.diagnostics.evidence import Collector
-from corechecker.launch import arguments, runners, sharing
+from corechecker.launch import arguments, runners
 from corechecker.runtime.router import ROUTER
 from scripts.offline import IdleRunner, OfflineDevice, checking_on
 
@@ -31,12 +38,11 @@ class Recorder(IdleRunner):
 
 
 @pytest.fixture
-def device(monkeypatch):
+def device():
     device = OfflineDevice(90)
     device.launcher.runner, device.audit_chance, device.short = Recorder(), 0, []
     checked_mm = device.checked_mm
     device.checked_mm = lambda *given: device.short.append(given[-1]) or checked_mm(*given)
-    monkeypatch.setattr(sharing, "FEWEST_ELEMENTS", 0)
     return device
 
 
@@ -48,8 +54,7 @@ def test_both_paths_launch_the_same_and_name_the_same_layers(device):
     model = nn.Sequential(*(nn.Linear(2048, 2048, False, dtype=torch.bfloat16) for _ in range(2)))
     x, runs = half(1024, 2048).requires_grad_(), []
     for known_mm in (lambda a, b, form=None: None, None):
-        device.launcher._forms.clear()
-        device.launcher.encodings.clear()
+        device.launcher.forget_forms()
         vars(device.launcher).pop("known_mm", None)
         if known_mm:
             device.launcher.known_mm = known_mm
@@ -57,7 +62,7 @@ def test_both_paths_launch_the_same_and_name_the_same_layers(device):
             torch.autograd.grad(model(x), [x, *model.parameters()], x)
             calls = ROUTER._step.calls
         launched, device.launcher.runner.launched = device.launcher.runner.launched, []
-        kept = arguments.REUSED_TILES_M, arguments.CALL, arguments.OPENING
+        kept = arguments.CALL, arguments.OPENING
         runs.append((calls, [(*each[:3], [each[3][i] for i in kept]) for each in launched]))
     assert device.short == [1, 4, 5]
     assert runs[0] == runs[1]
@@ -94,14 +99,14 @@ def test_any_difference_in_the_operands_takes_the_long_path(device):
     assert device.short == []
 
 
-def test_inference_tensors_take_it_too_and_share_nothing(device):
+def test_inference_tensors_take_it_too(device):
     with checking_on(device, nn.Identity()):
         weight = half(2048, 2048).requires_grad_()
         with torch.inference_mode():
             x = half(1024, 2048)
             for _ in range(2):
                 x @ weight
-    assert (device.short, device.launcher.encodings.live) == ([1], {})
+    assert device.short == [1]
 
 
 def test_it_works_on_a_thread_with_no_python_frame_as_cudas_backward_is(device):
@@ -123,3 +128,61 @@ def test_a_long_compilation_is_announced_once(monkeypatch, caplog):
                 for _ in range(1000):
                     time.sleep(0 if runners._announce.cache_info().currsize else 0.01)
     assert caplog.text.count("is compiling its kernels") == 1
+
+
+@triton.jit
+def broken_kernel(x, FAILS: tl.constexpr):  # noqa: N803
+    tl.static_assert(not FAILS)
+    tl.store(x, 1)
+
+
+def test_a_failed_compilation_spoils_no_later_one():
+    device, x = OfflineDevice(90), runners.Pointer(torch.int32)
+    compile_all = device.launcher.runner.compile
+    with device.current():
+        with pytest.raises(triton.CompilationError):
+            compile_all([runners.Job(broken_kernel, (x, fails), {}) for fails in (True, False)])
+        assert compile_all([runners.Job(broken_kernel, (x, False), {})])[0].asm["cubin"]
+        broken_kernel[(1,)](torch.zeros(1), False)  # a user's own, in the usual way
+    assert gc.isenabled()
+
+
+def test_garbage_with_finalizers_does_not_break_the_threads_that_compile(monkeypatch):
+    """In Python 3.11, a finalizer that runs within ``ast.parse`` lets in another that parses."""
+
+    class Garbage:
+        def __del__(self):
+            time.sleep(1e-4)
+
+    def parse_often(depth):
+        if depth:
+            return parse_often(depth - 1)
+        for _ in range(100):
+            cycle = []
+            cycle += [cycle, Garbage()]
+            del cycle
+            ast.parse(inspect.getsource(runners))
+        return None
+
+    def compile_in_threads(jobs):
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(parse_often, range(3)))
+        return []
+
+    monkeypatch.setattr(runners, "_compile_in_threads", compile_in_threads)
+    assert OfflineDevice(90).launcher.runner.compile([]) == []
+
+
+def test_a_fused_kernel_that_does_not_compile_is_given_up(device, monkeypatch, caplog):
+    def compile_all(jobs):
+        if any("fused" in job.kernel.__name__ for job in jobs):
+            raise TypeError("a newer Gluon")
+        return [job.kernel for job in jobs]
+
+    monkeypatch.setattr(base, "_said", set())
+    device.launcher.runner.compile = compile_all
+    with checking_on(device, nn.Identity()):
+        half(256, 64) @ half(64, 256), half(512, 64) @ half(64, 256)
+    names = [kernel.__name__ for kernel, *_ in device.launcher.runner.launched]
+    assert names == ["encode_kernel", "expect_kernel", "product_kernel", "replay_kernel"] * 2
+    assert caplog.text.count("a newer Gluon") == 1

@@ -58,7 +58,9 @@ def test_the_rehearsal_runs_every_check_and_claims_nothing(tmp_path):
     measured = results["assumptions"]
     assert all(0 < row["worst_share"] < 1 and not row["suspects"] for row in measured["residuals"])
     assert all(row["owners"] and row["witnesses"] for row in measured["reach"])
-    assert all({"expect", "product"} <= row["us"].keys() for row in measured["bandwidth"]["gemms"])
+    assert all(
+        {"expect", "product"} <= row["general_us"].keys() for row in measured["kernel_times"]
+    )
 
 
 def test_the_headline_comes_first_and_six_files_come_back():
@@ -183,19 +185,13 @@ def test_a_launch_finds_its_kernels_in_the_cache(tmp_path, monkeypatch):
 
 
 def test_the_self_tests_products_are_all_compiled_ahead(monkeypatch):
-    seen, compute = [], selftest._compute
-
-    def noting(device, gemm, tiling, *faults, **options):
-        seen[-1].add((gemm.precision, gemm.shape, tiling, len(faults)))
-        return compute(device, gemm, tiling, *faults, **options)
-
-    monkeypatch.setattr(selftest, "_compute", noting)
-    monkeypatch.setattr(precompile, "DTYPES", ["tf32"])
-    seen.append(set())
-    precompile.self_test(open_device(CPU))
-    seen.append(set())
-    selftest.run(CPU, "tf32")
-    assert seen[0] == seen[1] != set()
+    seen, sample = [], selftest.sample
+    monkeypatch.setattr(selftest, "sample", lambda *given: seen.append(given[1]) or sample(*given))
+    precompile.self_test(device := open_device(CPU))
+    assert seen == [
+        x for p in precompile.DTYPES for path in selftest.suites(device, p) for x in path
+    ]
+    assert {variant.tiling.fused for variant in seen} == {False, True}
 
 
 def test_a_share_of_one_is_where_the_checksum_starts_to_fail():
@@ -213,8 +209,8 @@ def test_a_share_of_one_is_where_the_checksum_starts_to_fail():
 
 def test_reach_names_an_sm_that_no_audit_finds(monkeypatch):
     device = open_device(CPU)
-    small = device.tilings("fp32")
-    monkeypatch.setattr(device, "tilings", lambda precision: small)
+    small = {"small": device.fused_tilings("bf16")["small"]}
+    monkeypatch.setattr(device, "fused_tilings", lambda precision: small)
     device.restrict(watched=[5], quarantined=[5])
     opening, later = assumptions.reach(device)
     assert 5 in opening["never_owners"]
