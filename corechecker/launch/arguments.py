@@ -103,15 +103,23 @@ def arguments_of(
 def job_of(stage: Stage, arguments: tuple[Any, ...], plan: Plan) -> Job:
     """Compiles for stand-in sizes and strides, so that a new length rarely compiles anew."""
     problem, *rest = resolved(arguments, lambda slot: slot.specimen)
-    a, b, out, addend = (
-        Matrix(data, *(1 if stride == 1 else _stand_in(stride) for stride in strides))
-        for data, *strides in problem[:4]
-    )
+
+    def stand_in(number: int) -> int:
+        """Triton types and specialises it as it would this number, but it is never 1.
+
+        TMA gains nothing from a multiple of 16, so there one binary serves all sizes.
+        """
+        is_round = number % 16 == 0 and not plan.tiling.fused
+        return (2**31 if number >= 2**31 else 0) + (16 if is_round else 17)
 
     def size(number: int, *strides: int) -> int:
         """A multiple of 16 lets loads and stores be wide, but only along the order of memory."""
-        return _stand_in(number if 1 in strides else number | 1)
+        return stand_in(number if 1 in strides else number | 1)
 
+    a, b, out, addend = (
+        Matrix(data, *(1 if stride == 1 else stand_in(stride) for stride in strides))
+        for data, *strides in problem[:4]
+    )
     problem = problem._replace(
         a=a,
         b=b,
@@ -140,8 +148,3 @@ def job_of(stage: Stage, arguments: tuple[Any, ...], plan: Plan) -> Job:
 
 def _pointer(index: int, dtype: torch.dtype, address: int = 0) -> Slot:
     return Slot(index, Pointer(dtype, address % 16))
-
-
-def _stand_in(number: int) -> int:
-    """A number that Triton types and specialises as it would this one, but that is never 1."""
-    return (2**31 if number >= 2**31 else 0) + (16 if number % 16 == 0 else 17)

@@ -17,11 +17,15 @@ def test_a_cuda_tensor_never_falls_back_to_the_simulator():
         open_device(torch.device("cuda", 0))
 
 
+def now_and_then_an_ulp_more(acc, gemm, region, finish=arithmetic.finish):
+    return finish(acc, gemm, region) * (1 + 2**-23 * (torch.rand_like(acc) < 0.01))
+
+
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
     [
         ((arithmetic, "finish", lambda acc, gemm, torch_device: acc * 2), "products match torch"),
-        ((simulated, "fingerprint", lambda tile: torch.rand(()).item()), "agree bit for bit"),
+        ((arithmetic, "finish", now_and_then_an_ulp_more), "agree bit for bit"),
         ((simulated, "fingerprint", lambda tile: 0), "planted fault"),
     ],
 )
