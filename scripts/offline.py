@@ -62,7 +62,7 @@ class Binary:
         code = dict(self._code())
         stops = [at for at, text in code.items() if re.search("GMMA|UTMASTG", text)]
         ways = (_way(code, *ends) for ends in itertools.pairwise([*stops, stops[0]]))
-        step = set(min((_way(code, at, at) for at in stops), key=len))
+        step = min((set(_way(code, at, at)) for at in stops), key=len)
         texts = [code[at] for way in ways for at in way if at not in step]
         return len(texts), sum("BAR.SYNC" in text for text in texts)
 

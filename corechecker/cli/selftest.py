@@ -27,7 +27,8 @@ def selftest(
     devices: list[dict[str, Any]] = []
     with terminal.progress_bar() as bar:
         for torch_device in places:
-            opened, results = open_device(torch_device), []
+            opened = open_device(torch_device)
+            results: list[dict[str, Any]] = []
             _require_reach(faults, opened)
             every_suite = [[], *(each for name in DTYPES for each in suites(opened, name))]
             for variants in bar.track(every_suite, description="Self-test"):

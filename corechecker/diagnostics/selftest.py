@@ -180,8 +180,8 @@ class _Bench:
             tell = functools.partial(_fingerprints_tell, self._device)
             tests = {"equal tensors match, and a flipped bit does not": tell}
         first = self._variants[0] if self._variants else None
-        kind = (first.precision, first.tiling.fused) if first else (None, False)
-        return [Result(name, *kind, self._try(test)) for name, test in tests.items()]
+        precision, fused = (first.precision, first.tiling.fused) if first else (None, False)
+        return [Result(name, precision, fused, self._try(test)) for name, test in tests.items()]
 
     def _try(self, test: Callable[[], None]) -> str | None:
         try:

@@ -116,8 +116,9 @@ class DeviceLauncher:
             lease.addresses,
         )
         if gemm is not None:
-            tensors = gemm.addend, gemm.offsets
-            tensors += (
+            tensors = (
+                gemm.addend,
+                gemm.offsets,
                 fault_table(tuple(tile_faults), out.device) if tile_faults else None,
                 fault_table(tuple(checksum_faults), out.device, True) if checksum_faults else None,
             )

@@ -23,9 +23,9 @@ def _weights(rows: int, columns: int) -> tuple[Tensor, Tensor]:
 
 def _in_halves(x: Tensor, block: int) -> Tensor:
     """The rows of ``x``, padded to whole blocks, as [half of a block, row, column]."""
-    return (pad(x, (0, 0, 0, -len(x) % block)) if len(x) % block else x).unflatten(
-        0, (-1, block // 2)
-    )
+    if beyond := -len(x) % block:
+        x = pad(x, (0, 0, 0, beyond))
+    return torch.unflatten(x, 0, (-1, block // 2))
 
 
 def encode(a: Tensor, b: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ def bound(squares: Tensor, expected: Tensor, scale: Tensor, depth: int) -> Tenso
     aligned = torch.where(spread < size, 1 - (spread / size).square(), 0.0)
     shrinkage = depth * limit.ONE_SIGN_FACTOR * limit.QUARTER_ERROR_PER_TERM * aligned
     allowed = unit(depth) * (size + spread) + shrinkage * torch.maximum(size, expected.abs())
-    return allowed + limit.LIMIT_FLOOR
+    return torch.add(allowed, limit.LIMIT_FLOOR)
 
 
 def grades(seen: Tensor, squares: Tensor, expected: Tensor, scale: Tensor, depth: int) -> Tensor:
@@ -74,7 +74,7 @@ def grades(seen: Tensor, squares: Tensor, expected: Tensor, scale: Tensor, depth
 
 def by_tile(of_quarters: Tensor) -> Tensor:
     """The highest of each tile's four."""
-    return of_quarters.unflatten(1, (-1, 2)).unflatten(0, (-1, 2)).amax((1, 3))
+    return of_quarters.reshape(len(of_quarters) // 2, 2, -1, 2).amax((1, 3))
 
 
 def is_gross(residual: float, a: Tensor, b: Tensor) -> bool:

@@ -101,4 +101,4 @@ def load(
     sync_warps()
     mbarrier.arrive(ring.full.index(turn >> 1))
     # The host compares this with what it queued: a tile that nobody took was not checked.
-    gl.atomic_add(buffers.totals + at.COMPUTED, done.to(gl.int64), sem="relaxed")
+    gl.atomic_add(buffers.totals + at.COMPUTED, gl.cast(done, gl.int64), sem="relaxed")
