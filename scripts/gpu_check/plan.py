@@ -82,7 +82,7 @@ def phases(*, rehearse: bool) -> list[Phase]:
     detections = [RESULTS, "detection.csv"]
     return [
         Phase(120, [own("compile", "precompile", "first")]),
-        Phase(60, [Check("selftest", ["-m", "corechecker", "selftest", *device])]),
+        Phase(90, [Check("selftest", ["-m", "corechecker", "selftest", *device])]),
         Phase(90, [step_overhead("headline", *headline)], vital=True),
         Phase(60, [own("compile-rest", "precompile", "rest")]),
         Phase(45, [assumptions]),
