@@ -100,10 +100,17 @@ def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], tor
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
 
 
-def register(library: torch.library.Library, overload: Any, key: str, kernel: Any) -> None:
-    """Puts a kernel that takes the key set on top, and leaves ``registration_stamp`` as it is."""
+def register(
+    library: torch.library.Library, overload: Any, key: str, kernel: Any, takes_keyset: bool = True
+) -> None:
+    """Puts a kernel on top, and leaves ``registration_stamp`` as it is."""
     handle: Any = library.m
-    handle.impl(overload.name(), key, kernel, True)
+    handle.impl(overload.name(), key, kernel, takes_keyset)
+
+
+def keyset_of(key: str) -> Any:
+    """What the dispatcher has left of a call's keys when it reaches a back end's kernel."""
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
 
 
 def unregister(library: torch.library.Library) -> None:

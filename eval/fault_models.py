@@ -111,7 +111,7 @@ FAULTS = {
     "inf": FaultModel("One element becomes infinite", {"kind": "inf"}),
     "nan": FaultModel("One element becomes NaN", {"kind": "nan"}),
     "below-limit": FaultModel(
-        "Every element times 1 + 1e-5, which is below the limit", _BELOW_LIMIT
+        "Every element times 1 + 1e-5, which is below the general path's limit", _BELOW_LIMIT
     ),
     "below-limit-backward": FaultModel(
         "Every element times 1 + 1e-5, only in the backward pass",

@@ -27,7 +27,9 @@ class Runs:
         self._copies: dict[int, Tensor] = {}
         self._targets = spec.written if spec.on else ()
         if spec.on is not None:
-            spec = replace(spec.on(self._copy_of), placements=spec.placements)
+            placements, spec = spec.placements, spec.on(self._copy_of)
+            if spec.placements != placements:
+                spec = replace(spec, placements=placements)
         self.spec, self._first, self.disputed = spec, True, False
         self._before = {id(x): (x, x.clone()) for x in spec.written if x.numel()}
         self._saw_a_write = spec.watch and spec.watch()
@@ -40,8 +42,9 @@ class Runs:
         self.rewind()
         self._first = False
         result = spec.run(placement)
-        if any(written.shape != before.shape for written, before in self._before.values()):
-            raise UnjudgedError(result)
+        for written, before in self._before.values():
+            if written.shape != before.shape:
+                raise UnjudgedError(result)
         if is_first and spec.generator is not None and self._draws is not None:
             if torch.equal(spec.generator.get_state(), self._draws):
                 self._draws = None
@@ -70,7 +73,7 @@ class Runs:
 
     def are_current(self) -> bool:
         """Whether what the runs wrote to their copies still fits the program's own tensors."""
-        return all(
+        return not self._targets or all(
             copy.shape == before.shape and torch.equal(bits_of(target), bits_of(before))
             for target, copy, before in self._pending()
         )

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 AUDIT_CHANCE = 1 / 32
 """A replay costs one wave however few its tiles, so few GEMMs are audited, each with a wave."""
 
-_NO_TILES = range(0)
+NO_TILES = range(0)
 
 LEDGER_CAPACITY = 65536
 
@@ -162,10 +162,13 @@ class Device(abc.ABC):
 
     def choose_audit(self, tiles: int) -> range | None:
         """The ``audit`` of this call: mostly no tile, and now and then one wave of them."""
-        if not self.audit_chance:
-            return None
-        if self.audit_draws.random() >= self.audit_chance or not tiles:
-            return _NO_TILES
+        if 0 < self.audit_chance <= self.audit_draws.random():
+            return NO_TILES
+        return self._audit_of(tiles)
+
+    def _audit_of(self, tiles: int) -> range | None:
+        if not (self.audit_chance and tiles):
+            return NO_TILES if self.audit_chance else None
         stride = cdiv(tiles, max(1, len(self.sms) // VOTE_SLOTS))
         return range(self.audit_draws.randrange(stride), tiles, stride)
 

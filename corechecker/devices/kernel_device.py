@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from triton import __version__
 
-from corechecker.devices.base import LEDGER_CAPACITY, Device
+from corechecker.devices.base import LEDGER_CAPACITY, NO_TILES, Device
 from corechecker.errors import CheckError
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import sm_ids_kernel
@@ -78,12 +78,13 @@ class KernelDevice(Device):
         with self._lock, self.current():
             form = self._bound_form(gemm, None)
             audit = self.choose_audit(form.plan.tiles)
-            self.launcher.launch(form, gemm.a, gemm.b, gemm.out, call, audit, gemm, faults)
+            self.launcher.launch(form, gemm.a, gemm.b, gemm.out, call, audit, gemm, faults, faults)
 
     def checked_mm(self, form: Form, a: torch.Tensor, b: torch.Tensor, call: int) -> torch.Tensor:
         """``checked_gemm`` for a product whose ``form`` came from ``launcher.known_mm``."""
         with self._lock:
-            audit = self.choose_audit(form.plan.tiles)
+            is_spared = 0 < self.audit_chance <= self.audit_draws.random()  # saves a call
+            audit = NO_TILES if is_spared else self._audit_of(form.plan.tiles)
             if (context := self.current()) is AS_IT_IS:
                 return self.launcher.launch(form, a, b, None, call, audit)
             with context:

@@ -36,14 +36,14 @@ class Collector:
     """Writes at most one file for each device. Without a ``run_dir`` it does nothing."""
 
     def __init__(self, run_dir: str | os.PathLike[str] | None) -> None:
-        self._folder = None if run_dir is None else Path(run_dir)
+        self.folder = None if run_dir is None else Path(run_dir)
         self._patience: dict[str, int] = {}
         self._done: set[str] = set()
         self._lock = threading.Lock()
 
     def wants(self, device: Device) -> bool:
         """Whether to pass the GEMM just launched to ``capture``. This never syncs the host."""
-        if self._folder is None or device.id in self._done:
+        if self.folder is None or device.id in self._done:
             return False
         if device.take_alarm():
             self._patience[device.id] = PATIENCE
@@ -56,7 +56,7 @@ class Collector:
 
         ``place`` goes into the file's metadata. A failure is only logged: the verdict matters more.
         """
-        assert self._folder is not None
+        assert self.folder is not None
         try:
             ballot = next(filter(_sms_differed, device.ballots_of(call)), None)
             with self._lock:
@@ -64,10 +64,10 @@ class Collector:
                     return
                 self._done.add(device.id)
             tile, facts = cut(gemm, ballot), _facts(device, gemm, ballot) | place
-            path = write(self._folder, tile, facts)
+            path = write(self.folder, tile, facts)
         except Exception as error:
             self._done.add(device.id)
-            message = f"could not keep the evidence from {device.id} in {self._folder}: {error}"
+            message = f"could not keep the evidence from {device.id} in {self.folder}: {error}"
         else:
             message = (
                 f"kept the operands of a failing tile in {path}, for `corechecker replay`. "

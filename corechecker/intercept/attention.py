@@ -90,10 +90,11 @@ def flops(op: str, named: Mapping[str, Any]) -> int:
     q, k, v = map(named.get, _names(op))
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return 0
-    keys = k.shape[(PACKED if k.dim() == 3 else _axes(op)).token]
+    q_sizes, k_sizes = tuple(q.shape), tuple(k.shape)  # slicing a torch.Size is slow
+    keys = k_sizes[(PACKED if len(k_sizes) == 3 else _axes(op)).token]
     if named.get("cu_seqlens_k") is not None:
         keys //= max(1, len(named["cu_seqlens_k"]) - 1)
-    forward = 2 * math.prod(q.shape[:-1]) * keys * (q.shape[-1] + v.shape[-1])
+    forward = 2 * math.prod(q_sizes[:-1]) * keys * (q_sizes[-1] + v.shape[-1])
     forward //= 2 if named.get("is_causal") or named.get("causal") else 1
     return int(forward * 5 // 2 if op.endswith(BACKWARD) else forward)
 

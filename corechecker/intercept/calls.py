@@ -33,6 +33,8 @@ class Overload:
         is_flash_build = self.kind is OpKind.ATTENTION and name not in OPS
         self.is_choosy = is_flash_build or (self.on_gpu and self.op.startswith("convolution"))
         """Only some of its calls can have a twin."""
+        self.is_plain = self.kind is OpKind.REPEATABLE and not (self.written or self.is_random)
+        """It only returns tensors, as most small ops do."""
         if is_flash_build:
             self.names = list(map(attention.usual_name, self.names))
             self.written = ["dq", "dk", "dv"]  # their schemas name others, or none
@@ -80,6 +82,8 @@ class Call:
         return self.kernel(self.keyset, self.args, self.kwargs)
 
     def rerun_spec(self) -> RerunSpec:
+        if self.of.is_plain:
+            return RerunSpec(run=lambda _: self.run(), on=self._on)
         named, device = self._named(), self.device
         written = tensors_in([named.get(name) for name in self.of.written])
         generator = None
@@ -113,7 +117,7 @@ class Call:
         if not self.of.is_matrix_op:
             return None if self.of.kind is OpKind.CUSTOM else 0
         if self.of.kind is OpKind.ATTENTION or "flash_attn" in self.op:
-            return attention.flops(self.op, self._named())
+            return attention.flops(self.of.op, self._named())
         inputs, outputs = self.inputs, tensors_in(result)
         if not inputs or not outputs:
             return 0
@@ -128,11 +132,13 @@ class Call:
         return 2 * outputs[0].numel() * depth
 
     def _on(self, swap: Swap) -> RerunSpec:
-        args, kwargs = swapped((self.args, self.kwargs), swap)
+        args, kwargs = swapped(self.args, swap), self.kwargs and swapped(self.kwargs, swap)
         return Call(self.of, self.kernel, self.keyset, args, kwargs).rerun_spec()
 
     def _named(self) -> dict[str, Any]:
-        return self.of.defaults | dict(zip(self.of.names, self.args, strict=False)) | self.kwargs
+        named = self.of.defaults | self.kwargs
+        named.update(zip(self.of.names, self.args))  # noqa: B905 - its keyword is slow
+        return named
 
     def _run_with(self, changed: dict[str, Tensor]) -> Any:
         args = [changed.get(name, x) for name, x in zip(self.of.names, self.args, strict=False)]

@@ -86,7 +86,7 @@ class _Override:
             finally:
                 _thread.inside = False
 
-        def mm_kernel(keyset: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
+        def mm_kernel(a: torch.Tensor, b: torch.Tensor) -> Any:
             if not _thread.inside:
                 _thread.inside = True
                 try:
@@ -94,11 +94,12 @@ class _Override:
                         return out
                 finally:
                     _thread.inside = False
-            return kernel(keyset, a, b)
+            return kernel(torch_private.keyset_of(of.key), a, b)
 
         # Around a graph break, torch.compile would try to trace these frames too.
         self.kernel: Callable[..., Any] = kernel
-        if of.overload is torch.ops.aten.mm.default:
+        self.takes_keyset = of.overload is not torch.ops.aten.mm.default  # making one is slow
+        if not self.takes_keyset:
             self.kernel = mm_kernel
         torch_private.never_compile(self.kernel)
 
@@ -174,7 +175,8 @@ class Overrides:
                 override.previous = torch.library.get_kernel(overload, key)
                 may_go = torch_private.is_python_kernel(override.previous)
                 override.stamp = None if may_go else stamp
-            torch_private.register(self._libraries[name, key], overload, key, override.kernel)
+            library = self._libraries[name, key]
+            torch_private.register(library, overload, key, override.kernel, override.takes_keyset)
             # Keeps the C++ half alive for a thread that waits in it for the interpreter's lock.
             override.registered = torch.library.get_kernel(overload, key)
 

@@ -69,36 +69,18 @@ class DeviceLauncher:
         call: int,
         audit: range | None,
         gemm: Gemm | None = None,
-        faults: Faults = (),
+        tile_faults: Faults = (),
+        checksum_faults: Faults = (),
+        part: tuple[Sequence[Launch], Lease] | None = None,
     ) -> Tensor:
-        """The whole of one checked GEMM, whose form is bound.
+        """Starts all kernels of a checked GEMM whose form is bound, or else a ``part`` of them.
 
         A plain ``mm`` needs neither ``gemm`` nor ``out``, which is returned.
         """
         if out is None:
             out = self._empty(*form.result)
-        lease = form.workspace.lease(form.plan)
-        self.start(form, form.launches[True], a, b, out, lease, call, audit, gemm, faults, faults)
-        form.workspace.to_wipe = 0
-        self.tiles_queued += form.plan.tiles
-        return out
-
-    def start(
-        self,
-        form: Form,
-        launches: Sequence[Launch],
-        a: Tensor,
-        b: Tensor,
-        out: Tensor,
-        lease: Lease,
-        call: int,
-        audit: range | None,
-        gemm: Gemm | None,
-        tile_faults: Faults,
-        checksum_faults: Faults,
-    ) -> None:
-        """Every kernel of every GEMM starts here, with or without injected faults."""
-        opening, slots = form.opening, self.runner.slots
+        opening, slots, workspace = form.opening, self.runner.slots, form.workspace
+        launches, lease = part or (form.launches[True], workspace.lease(form.plan))
         if audit is None:
             audit, opening = _NO_TILES, 0
         USUAL_SLOTS.pack_into(
@@ -107,7 +89,7 @@ class DeviceLauncher:
             a.data_ptr(),
             b.data_ptr(),
             out.data_ptr(),
-            form.workspace.to_wipe,
+            workspace.to_wipe,
             call,
             audit.step,
             audit.start,
@@ -129,6 +111,10 @@ class DeviceLauncher:
         for launch in launches:
             if error := launch():
                 self.runner.retry(launch, error)
+        if part is None:
+            workspace.to_wipe = 0
+            self.tiles_queued += form.plan.tiles
+        return out
 
     def known_mm(self, a: Tensor, b: Tensor, form: Form | None = None) -> Form | None:
         """The form of a plain 16-bit ``mm``, if one just like it has been launched.
@@ -264,8 +250,6 @@ class KernelStages:
     def _start(
         self, launches: Sequence[Launch], faults: Faults, call: int = 0, audit: range | None = None
     ) -> None:
-        gemm, faulty = self._gemm, (faults, self._checksum_faults)
-        tensors = gemm.a, gemm.b, gemm.out
-        self._launcher.start(
-            self._form, launches, *tensors, self._lease, call, audit, gemm, *faulty
-        )
+        gemm, part = self._gemm, (launches, self._lease)
+        given = gemm.a, gemm.b, gemm.out, call, audit, gemm
+        self._launcher.launch(self._form, *given, faults, self._checksum_faults, part)

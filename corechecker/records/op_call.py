@@ -54,7 +54,7 @@ def version_of(x: Tensor | None) -> int:
         return 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class RerunSpec:
     """How to run one call again, and what to compare."""
 

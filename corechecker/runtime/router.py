@@ -233,10 +233,10 @@ class _Router:
             self._faulty_devices = DeviceRegistry()
         step = self._step
         self._replace_kernels()
-        if step is not None or self._injections:
+        if step is not None or self._injections or self._held:
             torch_private.import_inductor()
             self._hooks.install(self)
-        elif not self._held:
+        else:
             self._hooks.remove()
         if (step and step.observes_checkpoints) or any(
             armed.fault.op == SAVED for armed in self._faults
@@ -287,10 +287,13 @@ class _Router:
         if of.kind is OpKind.CUSTOM:
             return self._run_custom(call, step)
         if not self._faults:
-            if step is None or (of.on_gpu == step.on_gpu and step.op_checks.skips(of.op, of.kind)):
+            if step is None:
                 return call.run()
-            if call.kind is OpKind.ATTENTION and not step.op_checks.attention_is_due:
-                return step.pass_attention(call)
+            if of.kind is OpKind.ATTENTION:
+                if not step.op_checks.attention_is_due and call.kind is OpKind.ATTENTION:
+                    return step.pass_attention(call)
+            elif of.on_gpu == step.on_gpu and step.op_checks.skips(of.op, of.kind):
+                return call.run()
         return self._run(call, step, of.on_gpu)
 
     def _run_custom(self, call: Call, step: "CheckedStep | None") -> Any:

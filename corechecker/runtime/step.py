@@ -21,6 +21,7 @@ from corechecker.devices import Device
 from corechecker.distributed import is_distributed, reductions_repeat
 from corechecker.errors import CheckError
 from corechecker.intercept.activation_checkpoint import Observer
+from corechecker.intercept.calls import Call
 from corechecker.intercept.inductor import in_region
 from corechecker.intercept.layers import Locator, calling_modules, owners_by_address
 from corechecker.records.fault import ArmedFault
@@ -37,8 +38,9 @@ if TYPE_CHECKING:
     from corechecker.devices.kernel_device import KernelDevice
     from corechecker.runtime.checks import Checks
 
+_Entry = tuple[str, tuple[int, ...], Ragged, int]
 _KIND = operator.itemgetter(0, 1, 2)  # of an entry in CheckedStep.gemms
-_OWN_FRAMES = 4  # from Locator.mark to the dispatcher's kernel, for a plain mm
+_OWN_FRAMES = 3  # from Locator.mark to the dispatcher's kernel, for a plain mm
 _UNREPEATABLE = [op for op, name in FULL_NAMES.items() if OPS[name] is OpKind.UNREPEATABLE]
 _REPEATABLE = {op for op, name in FULL_NAMES.items() if OPS[name] is OpKind.REPEATABLE}
 
@@ -46,7 +48,7 @@ _REPEATABLE = {op for op, name in FULL_NAMES.items() if OPS[name] is OpKind.REPE
 class CheckedStep:
     def __init__(self, attributor: Attributor, checks: "Checks") -> None:
         self.attributor, self.index, model = attributor, attributor.result.step, attributor.model
-        self.gemms: list[tuple[str, tuple[int, ...], Ragged, int]] = []
+        self.gemms: list[_Entry] = []
         """The op, shape, raggedness and mark of each that was checked. Ballots give the index."""
 
         self.callers: list[nn.Module] = []
@@ -117,7 +119,11 @@ class CheckedStep:
             self.callers = list(calling_modules())
         if gemm.ragged == "rows" and self.recorder.running:
             gemm.out[0].zero_()  # or the rows of no group would differ between the two runs
-        call = self._begin_gemm(op, gemm.a, gemm.shape, gemm.ragged, 0)
+        entry = op, gemm.shape, gemm.ragged, self._locator.mark(gemm.shape)
+        with self._lock:
+            call = len(self.gemms)
+            self.gemms.append(entry)
+        self._follow_gemm(call, gemm.a)
         if in_region():
             a, b, out = gemm.a, gemm.b, gemm.out
             self._compiled[call] = a.data_ptr(), b.data_ptr(), out.data_ptr(), out.numel()
@@ -132,31 +138,31 @@ class CheckedStep:
         device = self._kernel_device
         if device is None or (form := device.launcher.known_mm(a, b)) is None:
             return None
+        # This runs hundreds of times in a step, with cold caches, so each call that it saves counts.
         self._busy.append(thread := threading.get_ident())
         try:
             if not self._is_open:
                 return None
-            call = self._begin_gemm("mm", a, form.shape, "none", _OWN_FRAMES)
+            entry: _Entry = "mm", form.shape, "none", self._locator.mark(form.shape, _OWN_FRAMES)
+            with self._lock:
+                call = len(self.gemms)
+                self.gemms.append(entry)
+            if self.recorder.running or call + 1 in self._window_edges:
+                self._follow_gemm(call, a)
             out = device.checked_mm(form, a, b, call)
-            if self._evidence.wants(device):
+            if self._evidence.folder and self._evidence.wants(device):
                 self._keep_evidence(device, Gemm(a=a, b=b, out=out, precision=form.precision), call)
             return out
         finally:
             self._busy.remove(thread)
 
-    def _begin_gemm(
-        self, op: str, a: torch.Tensor, shape: tuple[int, ...], ragged: Ragged, depth: int
-    ) -> int:
-        mark = self._locator.mark(shape, depth)
-        with self._lock:
-            call = len(self.gemms)
-            self.gemms.append((op, shape, ragged, mark))
+    def _follow_gemm(self, call: int, a: torch.Tensor) -> None:
+        """Tells those who count a step's GEMMs that one more begins."""
         if self.recorder.running:
-            self.recorder.see_gemm(op, a, shape)
+            self.recorder.see_gemm(self.gemms[call][0], a, self.gemms[call][1])
         if call + 1 in self._window_edges:
             self._move_windows(call + 1)
             ROUTER.update_kernels()
-        return call
 
     def _keep_evidence(self, device: Device, gemm: Gemm, call: int) -> None:
         op, _, _, mark = self.gemms[call]
@@ -192,9 +198,9 @@ class CheckedStep:
             self._busy.remove(thread)
         return op_call.run() if (later := self._later()) is None else later.run(op_call)
 
-    def pass_attention(self, op_call: OpCall) -> Any:
+    def pass_attention(self, op_call: Call) -> Any:
         """For a step in which attention gets no twin, and so needs no layer's name."""
-        op, result = op_call.op, op_call.run()
+        op, result = op_call.of.op, op_call.run()
         if self.recorder.running:
             self.recorder.follow(op)
         self.leave(op, op_call.flops(result))

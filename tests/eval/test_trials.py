@@ -114,11 +114,12 @@ def test_a_fault_in_fp32_gemms_alone_gets_some_to_strike(campaign):
 @pytest.mark.parametrize("name", ["once", "one-in-1000"])
 def test_a_rare_fault_changes_a_bit_if_its_sm_gets_a_tile(campaign, experiment, name):
     trials = [campaign.run(Key(experiment, name, number)) for number in range(4)]
-    assert [trial.gemms_changed for trial in trials] == [1] * 4
+    most = 1 if name == "once" else 2  # the other may strike again
+    assert all(1 <= trial.gemms_changed <= most for trial in trials)
 
 
 def test_a_rare_fault_meets_no_audit(campaign, monkeypatch):
-    faint = FaultModel("", {**FAULTS["below-limit"].fields, "strikes": 1}, rare=True)
+    faint = FaultModel("", {**FAULTS["below-limit"].fields, "size": 1e-6, "strikes": 1}, rare=True)
     monkeypatch.setitem(CATALOGUE, "once", faint)
     trials = [campaign.run(Key("replay", "once", number)) for number in range(8)]
     assert {trial.found for trial in trials if trial.changed} == {False}

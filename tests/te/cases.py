@@ -74,7 +74,7 @@ def linear_layers_go_through_our_kernels(te, torch_device):
 
 def a_faulty_sm_is_named_and_repaired(te, torch_device):
     layer = te.Linear(512, 512, params_dtype=BF16, device=torch_device)
-    rows = 16384 if torch_device.type == "cuda" else 256
+    rows = 16384 if torch_device.type == "cuda" else 2048
     run = passes(layer, torch.randn(rows, 512, dtype=BF16, device=torch_device))
     device = open_device(torch_device)
     repaired, report = checked(run, Fault(sm=device.sms[17], bit=28))
