@@ -158,7 +158,7 @@ def strike_in_memory(
     for first in range(0, target.height, rows.shape[0]):
         down, along = first + rows[:, None], columns[None, :]
         cells = room + down * columns.shape[0] + along
-        part = strike(tl.load(cells), down, LEFT + along, target, AT)
+        part = strike(tl.load(cells), down, along + LEFT, target, AT)
         tl.debug_barrier()  # several threads may hold one element
         tl.store(cells, part)
     tl.debug_barrier()

@@ -138,7 +138,7 @@ class CheckedStep:
         device = self._kernel_device
         if device is None or (form := device.launcher.known_mm(a, b)) is None:
             return None
-        # This runs hundreds of times in a step, with cold caches, so each call that it saves counts.
+        # This runs hundreds of times in a step, with cold caches, so every call counts.
         self._busy.append(thread := threading.get_ident())
         try:
             if not self._is_open:

@@ -52,7 +52,7 @@ def test_flips_of_each_accumulator_bit(device, bit):
     with device.stages(gemm, device.tilings("bf16")["small"]) as stages:
         stages.checksum(())
         # Only the product is hit, once in every tile, so that each tile is one trial.
-        stages.product(everywhere(device, bit=bit, seed=bit), check=True)
+        stages.product(everywhere(device, bit=bit, seed=bit + 1), check=True)
         flips = int((gemm.out != healthy).sum())
         stages.replay((), 0)
     assert flips == stages.tiles

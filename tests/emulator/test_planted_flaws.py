@@ -60,21 +60,31 @@ FLAWS = {
         rename("cp.async.wait_group", NOTHING),
         ["shared memory is read before its copy is awaited"],
     ),
-    "no wait before a store's buffer is filled again": (
-        rename("cp.async.bulk.wait_group.read", NOTHING),
-        ["a TMA"],
-    ),
-    "a tile that is read back before its store has arrived": (
-        rename("cp.async.bulk.wait_group", "cp.async.bulk.wait_group.read", "await_stores"),
-        ["before its TMA store has arrived", "in fingerprint"],
-    ),
-    "no proxy fence": (rename("fence.proxy.async.shared", NOTHING), ["no proxy fence"]),
     "a TMA that is never counted": (set_last_operand("expect_tx", "8"), ["never ends"]),
     "a misaligned stride": (set_last_operand("global_stride", "1000"), ["illegal TMA: the stride"]),
     "too large a box": (set_last_operand("box_dim", "512"), ["illegal TMA: the box"]),
     "a descriptor of too many rows": (
         set_last_operand("global_dim", "4096"),
         ["out-of-bounds access to global memory", "in fetch"],
+    ),
+}
+FUSED_FLAWS = {
+    "no wait before the staging buffer is filled again": (
+        rename("cp.async.bulk.wait_group.read", NOTHING, "write_half"),
+        ["TMA in flight"],
+    ),
+    "a tile that is read back before its store has arrived": (
+        rename("cp.async.bulk.wait_group", "cp.async.bulk.wait_group.read", "read_back"),
+        ["before its TMA store has arrived", "in fingerprint_by"],
+    ),
+    "no proxy fence": (rename("fence.proxy.async.shared", NOTHING), ["no proxy fence"]),
+    "a stage that is never released": (
+        rename("mbarrier.arrive.shared.b64", NOTHING, "release"),
+        ["never ends"],
+    ),
+    "suspects that are read before they are filed": (
+        rename("ld.global.acquire", "ld.global.relaxed"),
+        ["race in global memory", "in file_suspects"],
     ),
 }
 ONLY_IN_3_7 = (
@@ -84,16 +94,18 @@ ONLY_IN_3_7 = (
 
 
 @pytest.mark.parametrize(
-    "flaw", [x for x in FLAWS if x not in ONLY_IN_3_7 or triton.__version__.startswith("3.7.")]
+    "flaw",
+    [x for x in FLAWS | FUSED_FLAWS if x not in ONLY_IN_3_7 or triton.__version__[:4] == "3.7."],
 )
 def test_a_flaw_in_the_kernels_is_caught(emulator, objection, flaw):
     def audited_product():
         device = open_device(CPU)
-        gemm = random_gemm(device, "bf16", (1, 96, 128, 512), ("rows", "columns", "rows"))
-        run(device, gemm, audit=True)
+        gemm = random_gemm(device, "bf16", (1, 96, 128, 640), ("rows", "columns", "rows"))
+        tiling = device.fused_tilings("bf16")["small"] if flaw in FUSED_FLAWS else None
+        run(device, gemm, tiling=tiling, audit=True)
 
     audited_product()
-    emulator.edit, phrases = FLAWS[flaw]
+    emulator.edit, phrases = (FLAWS | FUSED_FLAWS)[flaw]
     lines = objection(audited_product).splitlines()
     assert any(all(phrase in line for phrase in phrases) for line in lines), lines
 
