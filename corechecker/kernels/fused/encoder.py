@@ -49,7 +49,7 @@ def encode_block(
         LAYOUT: gl.constexpr = gl.BlockedLayout([HALF, 1], [1, 32], [2, 1], [0, 1])  # type: ignore[no-redef]
     x = widen_tile(block.load(LAYOUT)).reshape((2, HALF, block.shape[1]))
     sums = gl.sum(x * weights_of(index_along(x, 1)), 1)
-    gl.store(codes + index_along(sums, 0) * depth + index_along(sums, 1), sums)
+    gl.store(codes + (index_along(sums, 0) * depth + index_along(sums, 1)), sums)
 
 
 @gluon.jit
