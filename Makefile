@@ -15,7 +15,7 @@ OTHER_TRITONS := $(OLDEST_TRITON) $(NEWEST_TRITON)
 # The interpreter takes minutes over these, and the emulator runs them on the compiled kernels.
 SWEEPS := each_accumulator_bit or any_one_sm or two_sms or weights_end_healthy or selftest_passes
 # The emulator's time goes to compiling, so CI leaves it the tests that need few kernels.
-EMULATED := $(addprefix tests/contract/test_,training.py voting.py detection.py) tests/emulator
+EMULATED := $(addprefix tests/contract/test_,training.py voting.py detection.py fused.py) tests/emulator
 # The Python layers alone: their extensions need CUDA.
 TE := $(VENV)/te-2.12.0 $(VENV)/te-2.21.0
 FLASH := $(VENV)/flash-2.7.3 $(VENV)/flash-2.8.3
