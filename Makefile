@@ -48,6 +48,7 @@ test-versions: $(addsuffix /.installed,$(ENDS))
 
 test-slow: $(VENV)/.dev $(addsuffix /.installed,$(OTHER_TRITONS))
 	$(PYTEST) -m slow
+	$(PYTEST) -m slow --on=emulator tests/contract
 	$(INTERPRET) $(PYTEST) tests/contract -k '$(SWEEPS)'
 	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract
 	for triton in '' $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton \
