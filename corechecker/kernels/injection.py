@@ -93,8 +93,8 @@ def cell(fault: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rms_of(x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """Of a tile whose padding is zero."""
-    return tl.sqrt(tl.sum(tl.sum(x * x, 1), 0) / (height * width))
+    """Of a tile whose padding is zero. Triton 3.7 cannot sum axis by axis for sm_100."""
+    return tl.sqrt(tl.sum(x * x) / (height * width))
 
 
 @triton.jit

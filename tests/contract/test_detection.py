@@ -239,6 +239,12 @@ def test_selftest_passes(torch_device, precision):
         assert [result.failure for result in selftest.run(torch_device, variants)] == [None] * 3
 
 
+def test_selftest_passes_on_the_first_and_last_variants(torch_device):
+    for variants in selftest.suites(open_device(torch_device), "bf16"):
+        results = selftest.run(torch_device, [variants[0], variants[-1]])
+        assert [result.failure for result in results] == [None] * 3
+
+
 def test_owner_and_witnesses_sit_in_different_tpcs(device):
     gemm = spread_gemm(device, waves=2)
     tiles = run(device, gemm, before_product=gemm.a.neg_)  # puts every tile on a ballot
