@@ -196,6 +196,8 @@ void define_fp32_functions() {
   lanewise<float, float>("sqrt.approx.ftz.f32",
                          [](float x) { return std::sqrt(flush_subnormal(x)); });
   lanewise<float, float, float>("div.full.f32", std::divides());
+  lanewise<float, float, float>("div.approx.f32",
+                                [](float x, float y) { return x * flush_subnormal(1 / y); });
   lanewise<u32, u32>("abs.f32", [](u32 bits) { return bits & 0x7FFFFFFF; });
   lanewise<u32, u32>("neg.f32", [](u32 bits) { return bits ^ 0x80000000; });
   lanewise<float, float, float>("min.f32",
