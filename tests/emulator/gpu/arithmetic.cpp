@@ -298,6 +298,7 @@ void define_arithmetic() {
   define_widening<u16, u32>(".u16");
   define_widening<s32, s64>(".s32");
   define_widening<u32, u64>(".u32");
+  lanewise<u64, u64, u64>("mul.hi.u64", [](unsigned __int128 x, u64 y) { return x * y >> 64; });
 
   define_float<float>(".f32");
   define_float<double>(".f64");
