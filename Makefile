@@ -40,7 +40,7 @@ test: $(VENV)/.dev $(addsuffix /.installed,$(OTHER_TRITONS) $(TE) $(FLASH))
 	$(PYTEST) --on=emulator $(EMULATED) -k 'not (selftest_passes or fp16 or tf32) or wgmma'
 	for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton \
 		$(PYTEST) --on=emulator tests/contract tests/emulator -k 'first_and_last or flaw_in or schedules' || exit; done
-	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/kernels/test_compile.py -k '(90 and not (fp16 or medium)) or launcher'
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/kernels/test_compile.py -k '(90 and not (fp16 or medium or fifty)) or fused_product or launcher'
 	PYTHONPATH=$(abspath $(NEWEST_TRITON)) $(PYTEST) tests/kernels/test_compile.py -k launcher
 
 test-versions: $(addsuffix /.installed,$(ENDS))
