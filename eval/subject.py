@@ -146,6 +146,8 @@ def load(
     tokens = torch.tensor(tokenizer(text).input_ids, dtype=torch.int64)
     if len(tokens) < len(text) // 100:
         raise UsageError(f"{weights} has no usable tokenizer. Save it into the same folder.")
+    for weight in model.parameters():  # mapped from the file, it is not aligned as on a GPU
+        weight.data = weight.data.to(device, copy=True)
     return model.to(device).train(), tokens
 
 
