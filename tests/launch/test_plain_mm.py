@@ -69,11 +69,12 @@ def test_both_paths_launch_the_same_and_name_the_same_layers(device):
     assert [call.module for call in calls] == [model[i] for i in (0, 1, 1, 1, 0, 0)]
 
 
-def test_it_passes_the_tensors_of_this_call_and_keeps_its_evidence(device, monkeypatch):
+def test_it_passes_the_tensors_of_this_call_and_keeps_its_evidence(device, monkeypatch, tmp_path):
     kept = []
     monkeypatch.setattr(Collector, "wants", lambda *_: True)
     monkeypatch.setattr(Collector, "capture", lambda _, device, *rest, **place: kept.append(rest))
     with checking_on(device, nn.Identity()):
+        ROUTER._step._evidence.folder = tmp_path
         half(64, 32) @ half(32, 48)
         a, b = half(64, 32), half(32, 48)
         out = a @ b
