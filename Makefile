@@ -1,21 +1,20 @@
-# demo, test and lint set up their own virtual environment. gpu-check uses the Python that is there.
+# demo, the tests and lint set up their own virtual environment. gpu-check uses the Python that is there.
 PYTHON ?= python3
 VENV ?= .venv
 OUT ?= gpu-check-results
 JOBS ?= auto
 
+# The tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=$(JOBS) --maxprocesses=8 --dist=worksteal
-INTERPRET := TRITON_INTERPRET=1 CORECHECKER_INTERPRET=1
+EMULATE := $(PYTEST) --on=emulator tests/contract tests/emulator
 # The oldest that is supported, and the newest, which is what pip gives a user.
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 NEWEST_TRITON := $(VENV)/triton-3.9.0
 OTHER_TRITONS := $(OLDEST_TRITON) $(NEWEST_TRITON)
-# The interpreter takes minutes over these, and the emulator runs them on the compiled kernels.
-SWEEPS := each_accumulator_bit or any_one_sm or two_sms or weights_end_healthy or selftest_passes
-# The emulator's time goes to compiling, so CI leaves it the tests that need few kernels.
-EMULATED := $(addprefix tests/contract/test_,training.py voting.py detection.py fused.py) tests/emulator
 # The Python layers alone: their extensions need CUDA.
 TE := $(VENV)/te-2.12.0 $(VENV)/te-2.21.0
 FLASH := $(VENV)/flash-2.7.3 $(VENV)/flash-2.8.3
@@ -27,32 +26,34 @@ newest := --upgrade --upgrade-strategy=eager
 AT_BOTH_ENDS := $(addprefix tests/,intercept/test_hooks.py intercept/test_inductor.py \
 	test_torch_private.py test_short_run.py)
 
-.PHONY: demo test test-versions test-slow lint gpu-check
+.PHONY: demo test test-kernels test-matrix test-slow lint gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/corechecker demo $(ARGS)
 
-test: $(VENV)/.dev $(addsuffix /.installed,$(OTHER_TRITONS) $(TE) $(FLASH))
-	$(PYTEST)
-	for flash in $(abspath $(FLASH)); do PYTHONPATH=$$flash $(BIN)/python -m pytest --quiet --flash tests/flash || exit; done
-	$(BIN)/python kernels/compile_report.py
-	$(INTERPRET) $(PYTEST) tests/contract -k 'not ($(SWEEPS))'
-	$(PYTEST) --on=emulator $(EMULATED) -k 'not (selftest_passes or fp16 or tf32) or wgmma'
-	for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton \
-		$(PYTEST) --on=emulator tests/contract tests/emulator -k 'first_and_last or flaw_in or schedules' || exit; done
-	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/kernels/test_compile.py -k '(90 and not (fp16 or medium or fifty)) or fused_product or launcher'
-	PYTHONPATH=$(abspath $(NEWEST_TRITON)) $(PYTEST) tests/kernels/test_compile.py -k launcher
+# By file, so that the jobs which a file's tests share run once.
+test: $(VENV)/.dev
+	$(PYTEST) --dist=loadfile --no-loadscope-reorder -m 'not (kernels or matrix or slow)'
 
-test-versions: $(addsuffix /.installed,$(ENDS))
+# The report comes first: the tests find most of their kernels in Triton's cache after it.
+test-kernels: $(VENV)/.dev
+	$(BIN)/python kernels/compile_report.py
+	$(PYTEST) -m 'kernels and not slow'
+	$(EMULATE)
+
+test-matrix: $(VENV)/.dev $(addsuffix /.installed,$(ENDS) $(OTHER_TRITONS) $(TE) $(FLASH))
 	for end in $(ENDS); do $$end/bin/python -m pytest --quiet $(AT_BOTH_ENDS) || exit; done
+	$(PYTEST) -m matrix tests/te
+	for flash in $(abspath $(FLASH)); do PYTHONPATH=$$flash $(BIN)/python -m pytest --quiet --flash tests/flash || exit; done
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m 'oldest_triton or other_tritons' tests/kernels
+	PYTHONPATH=$(abspath $(NEWEST_TRITON)) $(PYTEST) -m other_tritons tests/kernels
+	for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton $(EMULATE) -m other_tritons || exit; done
 
 test-slow: $(VENV)/.dev $(addsuffix /.installed,$(OTHER_TRITONS))
 	$(PYTEST) -m slow
-	$(PYTEST) -m slow --on=emulator tests/contract
-	$(INTERPRET) $(PYTEST) tests/contract -k '$(SWEEPS)'
-	$(INTERPRET) PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) tests/contract
-	for triton in '' $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton \
-		$(PYTEST) --on=emulator tests/contract tests/emulator || exit; done
+	$(EMULATE) -m slow
+	for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton \
+		$(EMULATE) -m 'slow_to_emulate or not slow' || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

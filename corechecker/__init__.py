@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from corechecker.checker import Checker, protect
     from corechecker.errors import CheckError, CorruptionError
     from corechecker.identity import __version__ as __version__
-    from corechecker.records.findings import Finding, Report
+    from corechecker.record.findings import Finding, Report
 
 __all__ = ["CheckError", "Checker", "CorruptionError", "Finding", "Report", "protect"]
 
@@ -18,8 +18,8 @@ _MODULES = {
     "CheckError": "errors",
     "CorruptionError": "errors",
     "__version__": "identity",
-    "Finding": "records.findings",
-    "Report": "records.findings",
+    "Finding": "record.findings",
+    "Report": "record.findings",
 }
 
 if not TYPE_CHECKING:

@@ -1,36 +1,33 @@
-"""Opens a checker, which decides what is checked and what a finding does to the run."""
+"""``protect``: opens and ends steps, passes their verdicts on, and raises."""
 
 import contextlib
 import functools
-import logging
+import os
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Unpack
+from typing import TypeVar, Unpack, cast
 
 from torch import nn
 
-from corechecker.checks.replica_check import ReplicaCheck
+from corechecker import supervision
 from corechecker.checks.replicas import Supply
-from corechecker.distributed import Peers, is_distributed
-from corechecker.errors import CheckError, CorruptionError
+from corechecker.errors import CheckError, CorruptionError, NothingToCheckError
 from corechecker.options import Keywords, Options
-from corechecker.records.findings import Report
-from corechecker.reporting import open_listeners
-from corechecker.reporting.messages import explain, subject
+from corechecker.record.findings import Report
+from corechecker.reporting.explanation import explain, explain_failure
+from corechecker.reporting.listeners import LISTENING_TO_ALL, Listeners
 from corechecker.runtime.attribution import Attributor
-from corechecker.runtime.checks import Checks
-from corechecker.runtime.consensus import Consensus, describe
 from corechecker.runtime.history import History
 from corechecker.runtime.inference import InferenceBlocks
-from corechecker.runtime.result import Listener, StepResult, merge, publish
+from corechecker.runtime.judge import Judge
+from corechecker.runtime.passes import Passes, with_clipping
 from corechecker.runtime.router import ROUTER
-from corechecker.runtime.schedule import BudgetSchedule, Schedule
 from corechecker.runtime.step import CheckedStep
+from corechecker.runtime.trigger import Readings
+from corechecker.runtime.verdict import Listener, Verdict
 
-_LOG = logging.getLogger("corechecker")
-_listening_to_all: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+T = TypeVar("T")
 
 
 def protect(model: nn.Module, **options: Unpack[Keywords]) -> "Checker":
@@ -58,6 +55,7 @@ def protect(model: nn.Module, **options: Unpack[Keywords]) -> "Checker":
         min_coverage (None): A step with a smaller or unknown share of its matrix FLOPs checked
             raises CheckError. By default, under half is "partly checked", and warned of once.
         twin_ops (()): Custom ops that repeat bit for bit and may get twins, as ``"library::op"``.
+        rerun (True): ``run`` and the trainers' callbacks run a suspicious step again.
     """
     return Checker(model, Options.of(options))
 
@@ -73,36 +71,28 @@ class Checker:
         model: nn.Module,
         options: Options,
         *,
-        first_step: int = 0,
+        first_step: int | None = None,
         abandoned: Callable[[], bool] = lambda: False,
     ) -> None:
-        """``abandoned`` tells whether whoever should have closed this checker no longer can."""
+        """
+        Args:
+            first_step: The trainer's number for it, if a trainer opens this checker.
+            abandoned: Tells whether whoever should have closed this checker no longer can.
+        """
         if not isinstance(model, nn.Module):
             raise TypeError(f"protect() takes the model, an nn.Module, not {type(model).__name__}.")
+        if launcher := supervision.current():
+            options = launcher.opening(options)
         self._model: nn.Module | None = model
         self._options, self._abandoned = options, abandoned
-        self._history = History(first_step=first_step)
-        self._in_step = self._held_open = False
+        self._judge = Judge(options, model, first_step or 0)
+        self._inference = InferenceBlocks(self._begin_inference)
+        self._in_step = self._held_open = self._must_close = False
         self._turning: int | None = None  # the thread that is beginning or ending a step
-        self._is_telling = self._has_said_goodbye = self._must_close = False
         self._attributor: Attributor | None = None  # while a step that is due is open
         self._step: CheckedStep | None = None
         self._routing = contextlib.ExitStack()
-        self._checks = Checks(options, model)
-        self._inference = InferenceBlocks(self._begin_inference)
-        self._step_thread, self._evaluated = 0, 0
-        self._listeners: list[Listener] = []
-        self._replicas = ReplicaCheck(options.replicas_every, first_step)
-        self._known = StepResult()  # all steps so far, merged
-        self._consensus = Consensus(options, self._replicas)
-        # Until they have met, ranks cannot know that their schedules are the same.
-        self._must_meet = True
-        self._was_non_finite = False
-        self._schedule = (
-            Schedule(options.every)
-            if options.budget is None
-            else BudgetSchedule(options.budget, first_step, self._checks.synchronize)
-        )
+        self._step_thread = self._evaluated = 0
         with Checker._lock:
             close_if_abandoned()
             if Checker._open is not None:
@@ -110,9 +100,10 @@ class Checker:
                     "Another checker is open, and one checks every GEMM of the process. Use that "
                     "one, or close() it first; `with protect(model) as checker:` does so for you."
                 )
-            self._listeners += open_listeners(options)
+            self._listeners = Listeners(options)
             Checker._open = self
-            self._listeners += _listening_to_all
+        if launcher:
+            self._listeners.add(launcher.opened(first_step))
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -130,6 +121,30 @@ class Checker:
             raise
         self._end(None)
 
+    def run(self, work: Callable[[], T], *, clip: Callable[[], object] | None = None) -> T:
+        """As ``step()`` around ``work()``, but a suspicious step is run again before its update.
+
+        Args:
+            work: Does one optimizer step's forward and backward passes, and returns the loss. It
+                may be called twice, so fetch the batches outside it.
+            clip: Is called after ``work``, and returns the gradients' norm, as ``clip_grad_norm_``
+                does. That saves computing another.
+
+        Returns:
+            The loss that belongs to the gradients.
+        """
+        if not (callable(work) and (clip is None or callable(clip))):
+            raise TypeError(
+                "run() takes functions, and calls them itself: write checker.run(work), or "
+                "checker.run(work, clip=clip), with no brackets after either."
+            )
+        with self.step():
+            if (passes := record_passes(self)) is None:
+                return with_clipping(work, clip)[0]
+            passes.run(work, clip)
+            rerun_if_suspicious(self, passes)
+            return cast(T, passes.losses[-1])
+
     def inference(self) -> contextlib.AbstractContextManager[None]:
         """Wraps evaluation or generation. Leaving gives this rank's verdict on it.
 
@@ -144,29 +159,7 @@ class Checker:
 
     def report(self) -> Report:
         """What the finished steps showed. It also works after ``close()``."""
-        known = self._known
-        return Report(
-            findings=publish(known.incidents, known.named),
-            findings_total=known.total,
-            totals={device: dict(counts) for device, counts in known.totals.items()},
-            faulty_sms=self._faulty_sms(),
-            steps=self._history.steps,
-            steps_checked=self._history.steps_checked,
-            steps_failed=self._history.steps_failed,
-            steps_partly_checked=self._history.steps_partly_checked,
-            steps_non_finite=self._history.steps_non_finite,
-            steps_after_last_check=self._history.steps - self._history.steps_at_last_check,
-            inferences_checked=self._history.inferences_checked,
-            inferences_partly_checked=self._history.inferences_partly_checked,
-            unknown_flops=sorted(self._checks.unknown_flops),
-            last_clean_step=self._history.last_clean_step,
-            replica_checks=self._history.replica_checks,
-            gemms_checked=self._checks.gemms_checked,
-            tiles_replayed=self._checks.tiles_replayed,
-            unchecked=dict(self._checks.unchecked),
-            simulated=self._checks.simulated,
-            coverage=self._checks.coverage(),
-        )
+        return self._judge.report()
 
     def close(self) -> None:
         """Leaves the process as it was before ``protect``. Closing twice does nothing.
@@ -176,8 +169,8 @@ class Checker:
         """
         if self._turning == threading.get_ident():
             self._must_close = True
-            if not self._is_telling:
-                self._say_goodbye()
+            if not self._listeners.is_telling:
+                self._listeners.close(self.report())
             return
         with Checker._lock:
             if Checker._open is self:
@@ -186,9 +179,10 @@ class Checker:
                 self._routing.close()
                 ROUTER.hold(False)
                 Checker._open, self._model = None, None
-                self._checks.close()
-                self._replicas.close()
-                self._say_goodbye()
+                self._judge.checks.close()
+                self._judge.replicas.close()
+                self._judge.reruns.close()
+                self._listeners.close(self.report())
 
     def __enter__(self) -> "Checker":
         return self
@@ -196,25 +190,19 @@ class Checker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _say_goodbye(self) -> None:
-        if not self._has_said_goodbye:
-            self._has_said_goodbye = True
-            for listener in self._listeners:
-                with _contained(type(listener).__name__):
-                    listener.closed(self.report())
+    def _open_model(self) -> nn.Module:
+        if self._model is None:
+            raise CheckError("This checker is closed. Open another with protect(model).")
+        return self._model
 
     def _finish_turning(self) -> None:
-        self._turning, self._is_telling = None, False
+        self._turning = None
         if self._must_close:
             self._must_close = False
             self.close()
 
-    def _is_due(self, index: int) -> bool:
-        return self._must_meet or self._schedule.is_due(index)
-
     def _begin(self) -> None:
-        if self._model is None:
-            raise CheckError("This checker is closed. Open another with protect(model).")
+        self._open_model()
         if self._in_step:
             raise CheckError(
                 "A step is already open. Use one `with checker.step():` for each optimizer step, "
@@ -224,198 +212,113 @@ class Checker:
             raise CheckError(
                 "A step cannot begin while checker.inference() is open. Leave that first."
             )
-        index, self._in_step = self._history.next_step, True
-        self._step_thread = threading.get_ident()
-        self._history.steps += 1
+        judge, self._in_step, self._step_thread = self._judge, True, threading.get_ident()
+        index = judge.history.next_step
+        judge.history.steps += 1
         try:
             self._turning = threading.get_ident()
-            self._schedule.begin(index)
-            if self._model is not None and self._is_due(index):
-                self._attributor = Attributor(index, self._model, self._checks.faults)
-                ROUTER.hold(True)
-                self._step = self._checks.begin(self._attributor)
-                self._routing.enter_context(ROUTER.checking(self._step))
+            judge.schedule.begin(index)
+            if judge.is_due(index):
+                self._begin_checks()
         except BaseException as error:
             self._end(error)
             raise
         self._finish_turning()
 
-    def _end(self, error: BaseException | None) -> None:
-        """Gives the verdict. If the step raised ``error``, that goes first and this only warns."""
-        index, attributor, step = self._history.next_step - 1, self._attributor, self._step
+    def _begin_checks(self, *, vendor: bool = False) -> None:
+        if self._model is not None:
+            checks, index = self._judge.checks, self._judge.history.next_step - 1
+            self._attributor = Attributor(index, self._model, checks.faults)
+            ROUTER.hold(True)
+            self._step = checks.begin(self._attributor, vendor=vendor)
+            self._routing.enter_context(ROUTER.checking(self._step))
+
+    def _end_checks(self, error: BaseException | None) -> None:
+        attributor, step = self._attributor, self._step
         self._attributor = self._step = None
-        keep = False
+        self._routing.close()
+        if attributor is not None:
+            self._judge.conclude(attributor, step, error, is_closed=self._model is None)
+
+    def _turn(self, again: Callable[[], bool], *, same_bits: bool = False) -> bool:
+        """Ends a run of the open step's passes. Returns whether a checked rerun has begun."""
+        judge = self._judge
         try:
             self._turning = threading.get_ident()
-            self._routing.close()
-            if attributor is not None:
-                result = self._conclude(attributor, step, error)
-                if error is None:
-                    self._raise_for(result)
-                if result.findings:
-                    text = explain(result, self._options.run_dir)
-                    warnings.warn(text, RuntimeWarning, stacklevel=4)
-            elif error is None:
-                self._schedule.end(index)
-                self._tell(StepResult(step=index))
-            keep = error is None and self._model is not None and self._is_due(index + 1)
+            self._end_checks(None)
+            if self._in_step and self._model is not None and judge.may_rerun() and again():
+                judge.checks.in_doubt = True
+                self._begin_checks(vendor=same_bits and not judge.was_checked)
+        finally:
+            self._finish_turning()
+        return self._step is not None
+
+    def _end(self, error: BaseException | None) -> None:
+        """Gives the verdict. If the step raised ``error``, that goes first and this only warns."""
+        judge = self._judge
+        index, keep = judge.history.next_step - 1, False
+        try:
+            self._turning = threading.get_ident()
+            self._end_checks(error)
+            verdict, own = judge.end_step(index, error)
+            if own is not None or error is None:
+                self._listeners.tell(verdict, own)
+                self._act_on(verdict, may_raise=error is None, stacklevel=5)
+            keep = error is None and self._model is not None and judge.is_due(index + 1)
         finally:
             ROUTER.hold(keep)
             self._in_step = False
             self._finish_turning()
 
-    def _conclude(
-        self, attributor: Attributor, step: CheckedStep | None, error: BaseException | None
-    ) -> StepResult:
-        """Finishes this rank's result, and agrees on one with the other ranks.
-
-        Whatever goes wrong here is told to them too, since they must not be left waiting.
-        """
-        own, model, index = attributor.result, attributor.model, attributor.result.step
-        own.alerted = bool(self._known.total)
-        gpu = self._checks.gpu(model) if step is None else step.gpu or self._checks.opened_gpu()
-        peers = Peers(self._options.process_group, gpu)
-        try:
-            # An abandoned step has no verdict to tell the other ranks of.
-            if not isinstance(error, GeneratorExit) and not peers.wait_for_gpus(
-                self._checks.synchronize, failure=describe(error)
-            ):
-                step = None
-            if step is not None:
-                self._checks.conclude(step, interrupted=error is not None)
-            if step is not None and error is None and self._model is not None:
-                own.interval = self._schedule.end(index)
-                self._replicas.prepare(index, model, step.callers, peers, urgent=own.alerted)
-        except Exception as failure:
-            own.problems.append(f"the step could not be concluded: {failure!r}")
-        if self._model is None:
-            own.problems.append("the checker was closed inside the step. Close it afterwards.")
-
-        attribute = functools.partial(self._checks.add_mismatches, attributor)
-        result = self._consensus.reach(own, peers, error, attribute)
-        result.checked = not result.problems
-        self._record(result, own)
-
-        self._must_meet = result.interval is None
-        if self._known.total or result.alerted:
-            self._schedule = Schedule(1)
-        elif result.interval is not None:
-            self._schedule.agree(index, result.interval)
-        if result.non_finite and not self._was_non_finite:  # an op with no check may have made it
-            self._checks.in_doubt = True
-            check_next(self)
-        self._was_non_finite = result.non_finite
-        self._tell(result)
-        return result
-
     @contextlib.contextmanager
     def _inferring(self, *, together: bool) -> Iterator[None]:
-        """``together`` gives all ranks one verdict, so all must come here alike."""
         if self._in_step and self._step_thread != threading.get_ident():
             raise CheckError("checker.inference() cannot begin while another thread is in a step.")
         if self._step is not None:
             yield
             return
-        with self._inference.block(
-            functools.partial(self._conclude_inference, together)
-        ) as results:
+        with self._inference.block(functools.partial(self._conclude_inference, together)) as found:
             yield
-        for result in results:
-            self._raise_for(result)
-            if result.findings:
-                warnings.warn(explain(result, self._options.run_dir), RuntimeWarning, stacklevel=3)
+        for verdict in found:
+            self._act_on(verdict, may_raise=True, stacklevel=4)
         if self._model is None:
             raise CheckError(
                 "The checker was closed inside checker.inference(). Close it afterwards."
             )
 
     def _begin_inference(self) -> CheckedStep:
-        if self._model is None:
-            raise CheckError("This checker is closed. Open another with protect(model).")
-        attributor = Attributor(self._history.next_step, self._model, self._checks.faults)
+        judge = self._judge
+        attributor = Attributor(judge.history.next_step, self._open_model(), judge.checks.faults)
         attributor.result.inference = True
-        return self._checks.begin(attributor)
+        return judge.checks.begin(attributor)
 
     def _conclude_inference(
         self, together: bool, span: CheckedStep, error: BaseException | None
-    ) -> StepResult:
-        own = span.attributor.result
-        try:
-            self._checks.conclude(span, interrupted=True)
-        except Exception as failure:
-            own.problems.append(f"it could not be concluded: {failure!r}")
-        was_idle, own.idle = own.idle is not None, None
-        if together and is_distributed():
-            peers = Peers(self._options.process_group, span.gpu)
-            result = self._consensus.reach(own, peers, error, lambda mismatches: None)
-        else:
-            result = own.bounded()
-            result.non_finite, result.partly_checked = own.non_finite, own.partly_checked
-        result.inference, result.checked = True, not (result.problems or was_idle)
-        self._record(result, own)
-        if result.findings and (together or not is_distributed()):  # the ranks keep one schedule
-            self._schedule = Schedule(1)
-        if not was_idle or result.is_eventful or result.is_partial:
-            self._tell(result)
-        return result
+    ) -> Verdict:
+        if not (verdict := self._judge.inference(span, error, together)).is_empty:
+            self._listeners.tell(verdict, span.attributor.result)
+        return verdict
 
-    def _record(self, result: StepResult, own: StepResult) -> None:
-        result.step, result.coverage, result.unknown_flops = (
-            own.step,
-            own.coverage,
-            own.unknown_flops,
-        )
-        result.first_non_finite, result.unseen_attention = (
-            own.first_non_finite,
-            own.unseen_attention,
-        )
-        result.failed_hooks = own.failed_hooks
-        self._history.record(result)
-        if result.is_eventful:
-            self._known = merge([self._known, result])
-        result.findings = publish(result.incidents, self._known.named)
-        result.own = publish(own.incidents, self._known.named | own.named)
-
-    def _raise_for(self, result: StepResult) -> None:
-        unresolved = any("unresolved" in counts for counts in result.totals.values())
-        if result.findings and (unresolved or result.problems or self._options.on_fault == "raise"):
-            raise CorruptionError(explain(result, self._options.run_dir), result.findings)
-        if result.problems:
-            raise CheckError(
-                f"{subject(result).capitalize()} could not be checked: {result.problems[0]}"
-            )
-
-    def _faulty_sms(self) -> dict[str, list[int]]:
-        return {device: list(sms) for device, sms in self._known.convicted.items() if sms}
-
-    def _tell(self, result: StepResult) -> None:
-        result.faulty_sms, result.report = self._faulty_sms(), self.report
-        result.last_clean_step = self._history.last_clean_step
-        result.settled_step = self._history.settled_step
-        result.run, result.devices = self._consensus.run, list(self._checks.devices.values())
-        self._is_telling = True
-        for listener in self._listeners:
-            with _contained(type(listener).__name__):
-                listener.step_ended(result)
-        self._is_telling = False
-        if self._options.on_finding is not None:
-            failed = False
-            for finding in result.findings:
-                try:
-                    self._options.on_finding(finding)
-                except Exception:
-                    if not failed:
-                        _LOG.exception("on_finding raised. The step's verdict stands.")
-                    failed = True
+    def _act_on(self, verdict: Verdict, *, may_raise: bool, stacklevel: int) -> None:
+        if verdict.findings:
+            text = explain(verdict, self._options.run_dir)
+            if verdict.stops and may_raise:
+                raise CorruptionError(text, verdict.findings)
+            warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
+        elif verdict.stops and may_raise:
+            raise (NothingToCheckError if verdict.idle else CheckError)(explain_failure(verdict))
 
 
-@contextlib.contextmanager
-def _contained(who: str) -> Iterator[None]:
-    """Logs and does not warn, because a warning can be made an exception."""
-    try:
-        yield
-    except Exception:
-        _LOG.exception("corechecker's %s failed. The verdict stands.", who)
+def _forget() -> None:
+    """A forked process has no part in its parent's checker, and may open one of its own."""
+    Checker._open, Checker._lock = None, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)
+
+
+# The rest is for our own callbacks and listeners, and is no part of a checker's public methods.
 
 
 def open_checker() -> Checker | None:
@@ -429,9 +332,14 @@ def close_if_abandoned() -> None:
             Checker._open.close()
 
 
-def begin_step(checker: Checker) -> None:
-    """Opens a step for a callback, which has no block to wrap. If it has one open, that goes on."""
+def begin_step(checker: Checker, *, is_last: bool = False) -> None:
+    """Opens a step for a callback, which has no block to wrap. If it has one open, that goes on.
+
+    A run's last step is always checked, so that its model does not end in unchecked steps.
+    """
     if not checker._held_open:
+        if is_last:
+            checker._judge.check_next()
         checker._begin()
         checker._held_open = True
 
@@ -444,74 +352,103 @@ def end_step(checker: Checker, error: BaseException | None = None) -> bool:
     return was_open
 
 
-def drop_step(checker: Checker) -> None:
+def drop_step(checker: Checker, *, may_raise: bool = False) -> None:
     """Ends the step that ``begin_step`` opened as inference, since no update will follow it.
 
-    It needs no other rank, and it only warns of a finding.
+    It needs no other rank, and without ``may_raise`` it only warns of a finding.
     """
     if not checker._held_open:
         return
     step, checker._attributor, checker._step = checker._step, None, None
     checker._held_open = checker._in_step = False
-    checker._history.steps -= 1
+    history(checker).steps -= 1
     checker._routing.close()
     if step is not None:
         step.attributor.result.inference = True
-        if (result := checker._conclude_inference(False, step, None)).findings:
-            warnings.warn(explain(result, checker._options.run_dir), RuntimeWarning, stacklevel=2)
+        verdict = checker._conclude_inference(False, step, None)
+        checker._act_on(verdict, may_raise=may_raise, stacklevel=3)
+
+
+def record_passes(checker: Checker) -> Passes | None:
+    """For the step that has just begun. None if reruns are off."""
+    if checker._model is None or not checker._options.rerun:
+        return None
+    return checker._judge.reruns.record(checker._model)
+
+
+def rerun_if_suspicious(checker: Checker, passes: Passes) -> bool:
+    """Call it after the step's last pass. Returns whether a rerun has given other results."""
+    differed = False
+    if checker._turn(functools.partial(checker._judge.wants_rerun, passes)):
+        passes.run_again()
+        end_rerun(checker, passes.measure())
+        passes.finish(as_first=not (differed := checker._judge.reruns.suspicion.differed))
+    passes.forget()
+    return differed
+
+
+def leave_reruns_to(checker: Checker, follower: Listener, why: str) -> None:
+    """For a trainer that makes its own. ``why`` is said of a step that it does not run again."""
+    checker._judge.reruns.obstacle = why
+    checker._listeners.add(follower)
+
+
+def begin_rerun(checker: Checker, sign: str) -> bool:
+    """Checks a rerun that a trainer makes itself, on GEMMs that round as the first run's did."""
+    return checker._turn(functools.partial(checker._judge.reruns.follow, sign), same_bits=True)
+
+
+def end_rerun(checker: Checker, again: Readings, first: Readings | None = None) -> None:
+    if checker._attributor is not None:
+        checker._attributor.result.anomaly_gone = checker._judge.reruns.take(again, first)
+        checker._turn(lambda: False)
 
 
 def evaluating(checker: Checker, *, together: bool) -> contextlib.AbstractContextManager[None]:
     """Wraps one batch of a trainer's evaluation. Batches are checked as often as steps are."""
     index, checker._evaluated = checker._evaluated, checker._evaluated + 1
-    if checker._model is None or index % checker._schedule.interval:
+    if checker._model is None or index % checker._judge.schedule.interval:
         return contextlib.nullcontext()
     return checker._inferring(together=together)
 
 
-def check_next(checker: Checker) -> None:
-    """Has the next step to begin checked, whatever the schedule. All ranks must ask alike."""
-    checker._schedule.add(checker._history.next_step)
-
-
-def listen(checker: Checker, listener: Listener) -> None:
-    """From now on ``listener`` hears how each step ends. Listening twice is listening once."""
-    if listener not in checker._listeners:
-        checker._listeners.append(listener)
-
-
-def listen_to_all(listener: Listener) -> None:
+def listen(listener: Listener) -> None:
     """``listener`` hears the open checker and, for as long as it lives, every later one."""
     with Checker._lock:
-        _listening_to_all.add(listener)
+        LISTENING_TO_ALL.add(listener)
         if Checker._open is not None:
-            listen(Checker._open, listener)
+            Checker._open._listeners.add(listener)
 
 
 def history(checker: Checker) -> History:
-    """The checker's record so far. It also works after ``close()``."""
-    return checker._history
+    """It also works after ``close()``."""
+    return checker._judge.history
 
 
-def model_of(checker: Checker) -> nn.Module | None:
-    """None once it is closed."""
-    return checker._model
+def options_of(checker: Checker) -> Options:
+    """With what the launcher has added."""
+    return checker._options
+
+
+def checked_model() -> list[nn.Module]:
+    """The open checker's, if there is one."""
+    return [] if Checker._open is None or Checker._open._model is None else [Checker._open._model]
 
 
 def profile_next(checker: Checker) -> int:
     """Makes the next checked step a profiling step, for a benchmark.
 
-    Returns how many checked steps share one of those, or 0 if there are none.
+    Returns how many checked steps have one of those among them, or 0 if there are none.
     """
-    checker._checks.twin_schedule.restart()
-    return checker._checks.twin_schedule.cycle
+    checker._judge.checks.twin_schedule.restart()
+    return checker._judge.checks.twin_schedule.cycle
 
 
 def add_replicas(checker: Checker, supply: Supply) -> None:
     """Has the replica check compare what ``supply`` gives as a step ends, with no collective."""
-    checker._replicas.supplies.append(supply)
+    checker._judge.replicas.supplies.append(supply)
 
 
 def add_wrapper(checker: Checker, wrapper: nn.Module) -> None:
     """Shows the replica check a wrapper of the model, which may be DDP."""
-    checker._replicas.finder.notice([wrapper])
+    checker._judge.replicas.finder.notice([wrapper])

@@ -59,6 +59,10 @@ def this_rank() -> int:
     return dist.get_rank() if is_distributed() else 0
 
 
+def world_size() -> int:
+    return dist.get_world_size() if is_distributed() else 1
+
+
 def has_cpu_backend(group: "dist.ProcessGroup | None") -> bool:
     return "cpu:" in dist.get_backend_config(group)
 
@@ -83,18 +87,18 @@ def _driver() -> int:
 
 
 class Peers:
-    """The ranks that share one step's verdict: without torch.distributed, this one alone."""
+    """The ranks that reach one verdict on a step: without torch.distributed, this one alone."""
 
     def __init__(self, group: "dist.ProcessGroup | None", gpu: torch.device | None = None) -> None:
         """``gpu`` is used if the group has no CPU backend. The default is the current one."""
         self.size = dist.get_world_size(group) if is_distributed() else 1
-        self.place = 0
+        self.group_rank = 0
         """This rank's number in the group."""
         if self.size == 1:
             return
         group = group or dist.group.WORLD
         assert group is not None
-        self._group, self.place = group, dist.get_rank(group)
+        self._group, self.group_rank = group, dist.get_rank(group)
         self._device = torch.device("cpu")
         self._stuck = False
         if not has_cpu_backend(group):
@@ -102,7 +106,7 @@ class Peers:
 
     @functools.cached_property
     def ranks(self) -> list[int]:
-        """The members' numbers in the whole job, by place."""
+        """The members' numbers in the whole job, in the order of the group."""
         return [this_rank()] if self.size == 1 else dist.get_process_group_ranks(self._group)
 
     def wait_for_gpus(self, synchronize: Callable[[], None], *, failure: str | None) -> bool:
@@ -161,7 +165,7 @@ class Peers:
                 self._answer(store, GRACE if patient else 0)
             work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
             if failure is None:
-                self._watch(work, store, first=number == 1 and self.place == 0)
+                self._watch(work, store, first=number == 1 and self.group_rank == 0)
             work.wait()
             return tensor.tolist()
 
@@ -170,19 +174,17 @@ class Peers:
         if self.size == 1:
             return [list(row)]
         table = torch.zeros(self.size, len(row), dtype=torch.int64, device="cpu")
-        table[self.place] = torch.tensor(row, dtype=torch.int64, device="cpu")
+        table[self.group_rank] = torch.tensor(row, dtype=torch.int64, device="cpu")
         return self._sum(table).tolist()
 
     def all_gather_bytes(self, mine: bytes, lengths: Mapping[int, int]) -> dict[int, bytes]:
-        """What some ranks have to say. All pass the same ``lengths``, by speaker."""
-        if self.size == 1:
-            return dict.fromkeys(lengths, mine)
+        """What some ranks have to say. All of several pass the same ``lengths``, by speaker."""
         buffer = bytearray().join(
-            mine if place == self.place else bytes(length) for place, length in lengths.items()
+            mine if rank == self.group_rank else bytes(length) for rank, length in lengths.items()
         )
         heard = self._sum(torch.frombuffer(buffer, dtype=torch.uint8))
         parts = heard.split(list(lengths.values()))
-        return {place: part.numpy().tobytes() for place, part in zip(lengths, parts, strict=True)}
+        return {rank: part.numpy().tobytes() for rank, part in zip(lengths, parts, strict=True)}
 
     def _store(self, meeting: int) -> "Store":
         shared = self._group.get_group_store()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from corechecker.records.findings import Finding
+from corechecker.record.findings import Finding
 
 
 class CorruptionError(RuntimeError):
@@ -15,3 +15,7 @@ class CorruptionError(RuntimeError):
 
 class CheckError(RuntimeError):
     """corechecker could not check. This says nothing about the hardware, either way."""
+
+
+class NothingToCheckError(CheckError):
+    """No rank ran an op that can be checked."""

@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from corechecker.datatypes.fault import Fault, Planting, arm
 from corechecker.devices import open_device
 from corechecker.distributed import this_rank
-from corechecker.records.fault import Fault, arm
 from corechecker.runtime.device_registry import require_sms
 from corechecker.runtime.router import ROUTER
 
@@ -28,4 +28,5 @@ def inject(*faults: Fault) -> AbstractContextManager[None]:
     mine = arm(*(fault for fault in faults if fault.rank in (None, this_rank())))
     if not torch.cuda.is_available():
         require_sms(mine, open_device(torch.device("cpu")))
+    Planting.has_begun |= bool(mine)
     return ROUTER.injecting(mine)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 import uuid
 from pathlib import Path
 
@@ -20,6 +21,13 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o666) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
     sync_folder(path.parent)
+
+
+def regular(path: Path) -> Path:
+    """Refuses a pipe or a device, which might never answer or never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    return path
 
 
 def sync_folder(folder: Path) -> None:

@@ -3,12 +3,14 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 MOST_BYTES = 64 << 20
 MOST_VALUES = 4_000_000
 MOST_LEVELS = 64
 """The limits on one JSON text. Within them it takes under 1 GB to read."""
+
+T = TypeVar("T")
 
 
 class TooLargeError(ValueError):
@@ -18,14 +20,9 @@ class TooLargeError(ValueError):
 def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
     """Raises TooLargeError for a longer file. Its message is to follow the file's name."""
     with path.open("rb") as file:
-        if (size := os.fstat(file.fileno()).st_size) <= most:
-            pieces = [file.read(size)]
-            # A pipe has no size, and to ask for the most would reserve all of it.
-            while size <= most and (piece := file.read(1 << 20)):
-                pieces.append(piece)
-                size += len(piece)
-            if size <= most:
-                return b"".join(pieces)
+        size = os.fstat(file.fileno()).st_size  # a pipe has none
+        if size <= most and len(data := file.read(size or most + 1)) <= most:
+            return data
     raise TooLargeError(f"it is over the limit of {most >> 20} MiB")
 
 
@@ -64,6 +61,16 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
+def validated(fields: object, kind: type[T]) -> T:
+    """Makes a dataclass of parsed JSON, and leaves out unknown fields. Raises ValueError."""
+    import msgspec  # not above: a run that reads no stored file does without it
+
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+
+
 class NewerFormatError(ValueError):
     """The file may be sound, but a later release wrote it."""
 
@@ -94,10 +101,15 @@ class Format(NamedTuple):
         return {name: value for name, value in fields.items() if name not in self.header}
 
 
-REPORT = Format("corechecker-report", 3, otherwise="not a corechecker report")
-EVENTS = Format("corechecker-events")
-SUMMARY = Format("corechecker-summary", 2)
+REPORT = Format("corechecker-report", 4, otherwise="not a corechecker report")
+EVENTS = Format("corechecker-events", 2)
+SUMMARY = Format("corechecker-summary", 3)
+DEVICES = Format("corechecker-devices", 2)
+LISTING = Format("corechecker-listing")
+NOTICE = Format("corechecker-notice")
+VENDOR_GPU = Format("corechecker-gpu")
 EVIDENCE = Format("corechecker-evidence", otherwise="not evidence")
 SCAN, REPLAY = Format("corechecker-scan"), Format("corechecker-replay")
 MANIFEST = Format("corechecker-manifest", 2)
 FINDING_NOTE = Format("corechecker-finding-note")
+JOURNAL = Format("corechecker-journal")

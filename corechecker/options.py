@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from corechecker.records.fault import is_between, is_whole
-from corechecker.records.findings import MIN_COVERAGE, Finding
+from corechecker.datatypes.fault import is_between, is_whole
+from corechecker.record.findings import Finding
 
 if TYPE_CHECKING:  # `corechecker run` checks its flags without torch, which is slow to import
     import torch.distributed as dist
@@ -31,6 +31,7 @@ class Keywords(TypedDict, total=False):
     gemm: Literal["checksum", "vendor"]
     min_coverage: float | None
     twin_ops: Collection[str]
+    rerun: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +49,7 @@ class Options:
     gemm: Literal["checksum", "vendor"] = "checksum"
     min_coverage: float | None = None
     twin_ops: Collection[str] = ()
-
-    @property
-    def least_share(self) -> float:
-        """Under this share of its matrix FLOPs, a step is only partly checked."""
-        return MIN_COVERAGE if self.min_coverage is None else self.min_coverage
+    rerun: bool = True
 
     @classmethod
     def of(cls, keywords: Keywords) -> "Options":
@@ -96,7 +93,7 @@ class Options:
             raise ValueError(
                 f'twin_ops must be a list of names such as "library::op", not {self.twin_ops!r}.'
             )
-        require_bools(recompute=self.recompute, evidence=self.evidence)
+        require_bools(recompute=self.recompute, evidence=self.evidence, rerun=self.rerun)
         if self.on_finding is not None and not callable(self.on_finding):
             raise ValueError(
                 f"on_finding must be a function that takes a Finding, not {self.on_finding!r}."

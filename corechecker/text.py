@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 
 
 def quoted(path: str | os.PathLike[str]) -> str:
@@ -18,3 +19,15 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Sequence[str], most: int = 8) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    if 0.999 < share < 1 - 1e-9:
+        return "over 99.9%"
+    return "under 0.1%" if 1e-9 < share < 0.001 else f"{abs(100 * share):.1f}%".replace(".0%", "%")

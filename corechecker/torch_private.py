@@ -1,4 +1,4 @@
-"""Wraps the private torch APIs that interception needs. A test pins each one."""
+"""Wraps the private torch APIs that interception calls. A test pins each one."""
 
 import contextlib
 import importlib
@@ -53,15 +53,10 @@ def generated_modules() -> list[ModuleType]:
     return getattr(cache, "modules", [])
 
 
-def region_code(region: Any) -> tuple[str, list[ModuleType]]:
-    """Its Python source, and the modules that were loaded from that."""
-    loaded = generated_modules()
-    return region.source_code, [each for each in loaded if each.key == region.cache_key]
-
-
-def region_ops(region: Any) -> int:
-    """How many it had before they were fused."""
-    return int(region.inductor_post_grad_graph_str.count("= torch.ops."))
+def region_code(region: Any) -> tuple[str, list[ModuleType], int]:
+    """Its Python source, the modules that were loaded from that, and its ops before fusion."""
+    modules = [each for each in generated_modules() if each.key == region.cache_key]
+    return region.source_code, modules, region.inductor_post_grad_graph_str.count("= torch.ops.")
 
 
 def run_without_graph(manager: Any, /, new_inputs: list[Any], function_id: Any) -> Any:
@@ -100,12 +95,14 @@ def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], tor
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
 
 
-def register(
-    library: torch.library.Library, overload: Any, key: str, kernel: Any, takes_keyset: bool = True
-) -> None:
-    """Puts a kernel on top, and leaves ``registration_stamp`` as it is."""
+def register(library: torch.library.Library, overload: Any, key: str, kernel: Any) -> object:
+    """Puts a kernel on top, and leaves ``registration_stamp`` as it is.
+
+    The result keeps the C++ half alive, for a thread that waits in it for the interpreter's lock.
+    """
     handle: Any = library.m
-    handle.impl(overload.name(), key, kernel, takes_keyset)
+    handle.impl(overload.name(), key, kernel, False)  # making each call's keyset would be slow
+    return torch.library.get_kernel(overload, key)
 
 
 def keyset_of(key: str) -> Any:
@@ -146,13 +143,13 @@ def never_compile(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def arguments(overload: Any) -> list[Any]:
-    return list(overload._schema.arguments)
+arguments: Callable[[Any], list[Any]] = operator.attrgetter("_schema.arguments")
 
+op_names: Callable[[], list[str]] = torch._C._dispatch_get_all_op_names
+"""All that are defined, as ``"namespace::op.overload"``."""
 
-def op_names() -> list[str]:
-    """All that are defined, as ``"namespace::op.overload"``."""
-    return torch._C._dispatch_get_all_op_names()
+takes_numbers: Callable[[str], bool] = torch._C._should_allow_numbers_as_tensors
+"""Whether Python may pass a number where this aten op's schema has a tensor."""
 
 
 def flop_formulas() -> dict[Any, Callable[..., Any]]:
@@ -161,11 +158,6 @@ def flop_formulas() -> dict[Any, Callable[..., Any]]:
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, function, nested)
-
-
-def takes_numbers(op: str) -> bool:
-    """Whether Python may pass a number where this aten op's schema has a tensor."""
-    return bool(torch._C._should_allow_numbers_as_tensors(op))
 
 
 def is_decomposed(overload: Any, key: str) -> bool:
@@ -204,6 +196,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def uncompiled_name(name: str) -> str:
+    """A module's or a parameter's, without the wrappers that torch.compile has added."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
 def own_tensors(module: torch.nn.Module) -> tuple[Collection[Any], Collection[Any]]:
     """Its parameters and buffers, some of them None. The public calls take ten times as long."""
     return module._parameters.values(), module._buffers.values()
@@ -228,6 +225,11 @@ def local_data(tensor: torch.Tensor) -> torch.Tensor | None:
     if not plain or tensor.is_nested or tensor.is_meta:
         return None
     return None if torch._C._functorch.is_functorch_wrapped_tensor(tensor) else tensor
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether it keeps its values in other tensors, as a quantized weight does."""
+    return hasattr(tensor, "__tensor_flatten__")
 
 
 def comm_hook_states(wrapper: torch.nn.parallel.DistributedDataParallel) -> list[object]:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from corechecker.datatypes.ledger import Ballot, Vote, agreeing_pair
+from corechecker.datatypes.limit import Grade
 from corechecker.devices import Device
-from corechecker.records.ledger import Ballot, Vote, agreeing_pair
-from corechecker.records.limit import Grade
 
 CALLS_TO_CONVICT = 2
 

@@ -19,10 +19,18 @@ export LEAVING=$RUN_DIR/nodes-leaving-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 mkdir -p "$LEAVING" || exit
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-# srun gives one status for all nodes, so a node that must leave also says so by a file.
+# Slurm signals every process. A shell that died of that would end the job before it has saved.
+trap : TERM INT USR1 USR2
+# srun gives one status for all nodes, so a node that must leave also says so by a file, and ends
+# the others. --kill-on-bad-exit could kill it while it still scans its GPU.
 # shellcheck disable=SC2016
-on_each_node='"$@"; status=$?; ((status != 75)) || touch "$LEAVING/$SLURMD_NODENAME"; exit $status'
-srun --kill-on-bad-exit=1 bash -c "$on_each_node" node \
+on_each_node='trap : TERM INT USR1 USR2; "$@"; status=$?
+if ((status == 75)); then
+    touch "$LEAVING/$SLURMD_NODENAME"
+    scancel --signal=TERM "$SLURM_JOB_ID.$SLURM_STEP_ID"
+fi
+exit $status'
+srun --kill-on-bad-exit=0 bash -c "$on_each_node" node \
     corechecker run --run-dir "$RUN_DIR" -- \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node '{gpus}' \
     --rdzv-backend c10d --rdzv-endpoint "$first:29400" --rdzv-id "$SLURM_JOB_ID" "$@"

@@ -26,7 +26,8 @@ _KERNELS: dict[bool, Any] = {True: triton.jit(copy_kernel), False: InterpretedFu
 class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        copy, blocks = x.new_empty(x.shape), triton.cdiv(x.numel(), BLOCK)
+        # Not empty: memory that holds the result already would hide which tensor the kernel writes.
+        copy, blocks = x.new_zeros(x.shape), triton.cdiv(x.numel(), BLOCK)
         _KERNELS[x.is_cuda][(blocks,)](x.contiguous(), copy, x.numel(), BLOCK)
         return copy
 

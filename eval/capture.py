@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from corechecker.datatypes import limit
+from corechecker.datatypes.gemm import PRECISIONS, Gemm
+from corechecker.datatypes.tiling import cdiv
 from corechecker.devices import Device
 from corechecker.devices.simulated.arithmetic import as_bits
 from corechecker.faults import inject
 from corechecker.intercept.layers import current_phase
-from corechecker.records import limit
-from corechecker.records.gemm import PRECISIONS, Gemm
-from corechecker.records.tiling import cdiv
 from eval.subject import Subject
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm)

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import gc
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,7 +18,7 @@ from typing import Any, Protocol
 import torch
 
 from corechecker.devices import open_device
-from eval import outputs, overhead, provenance, subject
+from eval import outputs, overhead, provenance, subject, tables
 from eval.arguments import at_least, exit_status
 from eval.campaign import Campaign, deterministic
 from eval.data import read_documents
@@ -88,7 +89,7 @@ class OneDevice:
 
     def load(self, plan: Plan) -> subject.Subject:
         self._model, tokens = subject.load(self._name, self.weights, self._documents, self.device)
-        return subject.Subject(
+        loaded = subject.Subject(
             model=self._model,
             device=self.device,
             tokens=tokens,
@@ -96,6 +97,8 @@ class OneDevice:
             length=plan.tokens,
             seed=self._seed,
         )
+        subject.require_trainable(loaded, self._name)
+        return loaded
 
     @contextlib.contextmanager
     def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
@@ -109,14 +112,19 @@ class OneDevice:
 
 
 def parser_for(
-    module: str, about: str | None, models: Collection[str], sizes: Sizes = SIZES
+    module: str, about: str | None, models: Collection[str] | None, sizes: Sizes = SIZES
 ) -> argparse.ArgumentParser:
-    """A command runs only those kinds of trial that are among its ``sizes``."""
+    """A command runs only those kinds of trial that are among its ``sizes``.
+
+    With no list of ``models``, it takes any.
+    """
     parser = argparse.ArgumentParser(prog=f"python -m {module}", description=about)
     add = parser.add_argument
-    add("--model", required=True, choices=models)
+    any_model = f"a causal language model's hub id or folder, or one of {', '.join(MODELS)}"
+    add("--model", required=True, choices=models, help=None if models else any_model)
     add("--scale", required=True, choices=("tiny", "full"))
-    add("--out", required=True, type=Path, metavar="DIR")
+    add("--out", type=Path, metavar="DIR", help="by default in eval/results, by model and scale")
+    parser.set_defaults(prefix=module.partition(".")[2])
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument("--weights", type=Path, metavar="DIR", help="in place of the hub's")
     weights.add_argument("--random-weights", action="store_true", help="the true shape, offline")
@@ -132,7 +140,7 @@ def parser_for(
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = parser_for("eval", __doc__, MODELS, SIZES | _OP_SIZES).parse_args(arguments)
+    options = parser_for("eval", __doc__, None, SIZES | _OP_SIZES).parse_args(arguments)
     invocation = provenance.invocation("eval", arguments)
     return exit_status(lambda: evaluate(OneDevice(options), options, invocation))
 
@@ -159,8 +167,10 @@ def evaluate(rig: Rig, options: argparse.Namespace, invocation: dict[str, Any]) 
         **{name: getattr(plan, name) for name in SHAPING},
         **rig.settings(),
     }
-    with claimed(options.out):
-        results = Results.resume(options.out / outputs.RESULTS, settings)
+    parts = options.prefix, re.sub(r"[^\w.-]+", "-", options.model).strip("-."), "tiny" * tiny
+    out = options.out or tables.FOLDER / "-".join(filter(None, parts))
+    with claimed(out):
+        results = Results.resume(out / outputs.RESULTS, settings)
         done = {trial.key for trial in results.trials}
         keys = [key for key in plan.trials() if key not in done]
         results.pending = len(keys)
@@ -172,19 +182,19 @@ def evaluate(rig: Rig, options: argparse.Namespace, invocation: dict[str, Any]) 
         if keys or timed:
             results.invocations.append(invocation)
             try:
-                _run_trials(rig, plan, keys, results, options.out, deadline)
+                _run_trials(rig, plan, keys, results, out, deadline)
                 if timed and time.monotonic() < deadline:
                     end = min(deadline, time.monotonic() + seconds)
                     results.overhead = rig.overhead(end)
             except KeyboardInterrupt:
-                outputs.publish(results, options.out)
+                outputs.publish(results, out)
                 return INTERRUPTED
             except torch.OutOfMemoryError as error:
                 raise UsageError(
                     "The GPU ran out of memory. The trials so far are saved. Lower --batch or "
                     "--tokens, or give --training-trials 0, which needs no optimizer."
                 ) from error
-        return outputs.publish(results, options.out)
+        return outputs.publish(results, out)
 
 
 def _run_trials(

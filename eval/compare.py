@@ -20,13 +20,14 @@ from eval.report_tables import beside
 from eval.results import Results
 from eval.sheet import Cell, Sheet
 from eval.summary import Group, Rate
-from eval.trial import METHODS, OURS
+from eval.trial import METHODS
 
 _ABOUT = ("Weights", "Obtained", "Tokens a step", "Trials", "Trials not run")
 
 
 class _Campaign(NamedTuple):
     model: str
+    origin: str
     about: Sequence[Cell]
     groups: list[Group]
     headline: dict[str, dict[str, Rate]]
@@ -38,7 +39,8 @@ def _read(path: Path) -> _Campaign:
     try:
         tokens = settings["batch"] * settings["tokens"]
         about = settings["weights"], results.obtained, tokens, len(trials), results.pending
-        return _Campaign(settings["model"], about, summary.groups(trials), headline(trials))
+        groups = summary.groups(trials)
+        return _Campaign(settings["model"], results.origin, about, groups, headline(trials))
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is damaged: {error!r}.") from error
 
@@ -58,7 +60,7 @@ def compare(sources: Sequence[Path], out: Path) -> int:
 
     def detected(experiment: str) -> plots.Series:
         return {
-            name: {group.fault: group.detected[OURS] for group in groups}
+            name: {group.fault: group.found for group in groups}
             for name, groups in sides(experiment).items()
         }
 
@@ -83,8 +85,9 @@ def compare(sources: Sequence[Path], out: Path) -> int:
         "detection-by-fault": plots.by_fault(detected("onset")),
         "detection-by-size": plots.by_size(detected("element")),
     }
+    origin = " ".join(dict.fromkeys(each.origin for each in campaigns.values()))
     with claimed(out):
-        report.write_page("comparison.html.j2", sheets, figures, out)
+        report.write_page("comparison.html.j2", sheets, figures, origin, out)
     print(f"See {out / report.REPORT}")
     return 0
 

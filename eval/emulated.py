@@ -1,12 +1,12 @@
 """Runs fault trials on the compiled sm_90 kernels in the emulator, and again in the simulator.
 
-A trial takes the three GEMMs of one linear layer of a real step, for two steps. DIR gets the same
-files as from ``python -m eval``. The emulator needs Triton and a C++ compiler, and no GPU.
+A trial takes the three GEMMs of one linear layer of a real step, and one of its batched products,
+for two steps. DIR gets the same files as from ``python -m eval``. The emulator needs Triton and a
+C++ compiler, and no GPU.
 """
 
 import argparse
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,10 +19,10 @@ from eval import command, provenance
 from eval.arguments import exit_status
 from eval.capture import Captured, capture
 from eval.errors import UsageError
-from eval.models import MODELS
 from eval.plan import PAIRED, Key, Plan
 from eval.replay import Replayer, Step
 from eval.trial import Trial
+from tools.emulator import device as emulator
 
 MODULE = "eval.emulated"
 MOST_WEIGHTS = 1 << 23
@@ -50,24 +50,28 @@ def linear_layers(step: Sequence[Captured]) -> list[Layer]:
 
 
 class PairedTrials:
-    def __init__(self, step: Sequence[Captured], emulator: Any, seed: int) -> None:
-        self._emulator, self._driver = emulator, emulator.install()
+    def __init__(self, step: Sequence[Captured], seed: int) -> None:
+        self._driver = emulator.install()
         self._seed = self._schedule = seed
         device, layers = self._open(), linear_layers(step)
         alike = type("FewSms", (SimulatedDevice,), {"sms": device.sms})
         replayers = (Replayer(opener, notes_paths=True) for opener in (self._open, alike))
         self._replayers = dict(zip(PAIRED, replayers, strict=True))
-        self._layers = [x for x in layers if all(device.tiling_for(y.gemm()).fused for y in x)]
-        if not self._layers:
+        self._layers, self._batched = layers, [each for each in step if len(each.a) > 1]
+        if not any(device.tiling_for(each.gemm()).fused for layer in layers for each in layer):
             raise UsageError(
                 "No linear layer takes the fused path at this size. Use --model smollm2-135m, or "
                 "raise --tokens."
             )
 
     def run(self, key: Key) -> Trial:
-        """The fault begins at any of the three GEMMs. As in ``onset``, that step gets no audit."""
+        """The fault begins at any GEMM of the first step. As in ``onset``, that gets no audit."""
         trial, chance = Trial(**key._asdict()), key.chance(self._seed)
-        trial.onset, layers = chance.random(), chance.choices(self._layers, k=2)
+        trial.onset = chance.random()
+        layers = [
+            (*layer, *chance.sample(self._batched, min(1, len(self._batched))))
+            for layer in chance.choices(self._layers, k=2)
+        ]
         self._schedule = chance.getrandbits(31)
         first = Step(layers[0], audited=False, healthy=int(trial.onset * len(layers[0])))
         self._replayers[key.experiment].run(trial, chance, [first, Step(layers[1])])
@@ -75,8 +79,7 @@ class PairedTrials:
 
     def _open(self) -> Device:
         self._driver.schedule(self._schedule)
-        device: Device = self._emulator.EmulatedDevice()
-        return device
+        return emulator.EmulatedDevice()
 
 
 class _Rig(command.OneDevice):
@@ -84,21 +87,20 @@ class _Rig(command.OneDevice):
         if torch.cuda.is_available():
             raise UsageError("The emulator replaces the CUDA driver. Set CUDA_VISIBLE_DEVICES=''.")
         super().__init__(options)
-        self._emulator = importlib.import_module("tests.emulator.device")
 
     def settings(self) -> dict[str, Any]:
-        name, sms = self._emulator.EmulatedDevice.name, self._emulator.SMS
+        name, sms = emulator.EmulatedDevice.name, emulator.SMS
         return super().settings() | {"hardware": name, "emulated": True, "sm_ids": sms}
 
     @contextlib.contextmanager
     def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
         subject = self.load(plan)
         step = capture(subject)  # first: after it, the emulator takes all CPU tensors
-        yield PairedTrials(step, self._emulator, subject.seed).run
+        yield PairedTrials(step, subject.seed).run
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = command.parser_for(MODULE, __doc__, MODELS, command.PAIRED_SIZES)
+    parser = command.parser_for(MODULE, __doc__, None, command.PAIRED_SIZES)
     options = parser.parse_args(arguments)
     invocation = provenance.invocation(MODULE, arguments)
     return exit_status(lambda: command.evaluate(_Rig(options), options, invocation))

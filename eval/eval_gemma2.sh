@@ -2,4 +2,4 @@
 # Evaluates Gemma-2-2B. Arguments go to `python -m eval`, and override the ones here.
 here=$(dirname "$0")
 PYTHONPATH="$here/..${PYTHONPATH:+:$PYTHONPATH}" exec "${PYTHON:-python3}" -m eval \
-    --model gemma2-2b --scale full --out "$here/results/gemma2-2b" "$@"
+    --model gemma2-2b --scale full "$@"

@@ -2,4 +2,4 @@
 # Evaluates Gemma-3-1B. Arguments go to `python -m eval`, and override the ones here.
 here=$(dirname "$0")
 PYTHONPATH="$here/..${PYTHONPATH:+:$PYTHONPATH}" exec "${PYTHON:-python3}" -m eval \
-    --model gemma3-1b --scale full --out "$here/results/gemma3-1b" "$@"
+    --model gemma3-1b --scale full "$@"

@@ -27,6 +27,7 @@ class _Run(NamedTuple):
     gradient_norms: list[float]
     held_out: list[float]
     weights: list[int]
+    course: str
 
 
 class Trainer:
@@ -90,6 +91,7 @@ class Trainer:
         trial.watch_false_alarm = loss_watch(healthy.losses, healthy.gradient_norms)
         for name, run in zip(RUNS, (healthy, faulty, protected), strict=True):
             trial.losses[name], trial.held_out[name] = _finite(run.losses), _finite(run.held_out)
+            trial.courses[name] = run.course
 
     def _plant(
         self, trial: Trial, chance: random.Random, steps: int
@@ -126,28 +128,38 @@ class Trainer:
         return self._healthy_gradients[index]
 
     def _train(self, faults: Sequence[Fault], active: range, trial: Trial | None) -> _Run:
-        """Protected if there is a ``trial`` to score. The weights are put back afterwards."""
-        subject = self._subject
-        losses, norms = [], []
+        """Protected if there is a ``trial`` to score. The weights are put back afterwards.
+
+        A step that raises ends a user's job, and the launcher goes on with it on another GPU.
+        """
+        subject, steps = self._subject, self._plan.training_steps
+        losses, norms, course = [], [], "applied every update"
         with contextlib.ExitStack() as stack:
             update = stack.enter_context(subject.fine_tuning())
             if trial is not None:
                 checker = stack.enter_context(subject.protect())
-            indices = _faulty_steps(faults, active, self._plan.training_steps)
+            indices = _faulty_steps(faults, active, steps)
             for index in stack.enter_context(contextlib.closing(indices)):
                 if trial is None:
                     loss, usable = subject.backward(index).item(), True
                 else:
                     loss, usable = self._checked_step(trial, checker, index, active)
+                if not usable:
+                    course = "stopped, and went on from that step on a healthy GPU"
+                    indices.close()
+                    break
                 losses.append(loss)
-                if usable:
+                norms.append(update())
+            with inject():
+                for index in range(len(losses), steps):
+                    losses.append(subject.backward(index).item())
                     norms.append(update())
             stack.callback(subject.model.train)
             subject.model.eval()
             with inject(), torch.no_grad():
                 batches = range(self._plan.held_out_batches)
                 held_out = [subject.loss(index, held_out=True).item() for index in batches]
-            return _Run(losses, norms, held_out, subject.weights())
+            return _Run(losses, norms, held_out, subject.weights(), course)
 
 
 class Attempt(NamedTuple):

@@ -26,7 +26,9 @@ TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_si
 
 
 def config_of(name: str, *, tiny: bool = False) -> Any:
-    """``tiny`` keeps the architecture and shrinks every size."""
+    """``tiny`` keeps the architecture of one of MODELS, and shrinks every size."""
+    if name not in MODELS:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     fields = dict(MODELS[name]["config"])
     if tiny:
         fields |= TINY | (TINY_EXPERTS if "num_experts" in fields else {})
@@ -45,7 +47,8 @@ def random_model(name: str, device: torch.device, *, tiny: bool = False, **optio
 
 def usual_attention(model: Any) -> str:
     """What people train with. The fused kernels cannot cap attention's logits, as Gemma 2 does."""
-    return "eager" if getattr(model.config, "attn_logit_softcapping", None) else "sdpa"
+    is_capped = getattr(model.config, "attn_logit_softcapping", None)
+    return "sdpa" if model._supports_sdpa and not is_capped else "eager"
 
 
 @contextlib.contextmanager

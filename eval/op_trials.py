@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 
 import corechecker
+from corechecker.datatypes.fault import ATTENTION_BACKWARD, ATTENTION_FORWARD
 from corechecker.faults import Fault, inject
 from corechecker.options import Keywords
-from corechecker.records.fault import ATTENTION_BACKWARD, ATTENTION_FORWARD
+from corechecker.runtime.peaks import last_norm
 from corechecker.runtime.router import ROUTER
 from eval.live import attempt, record_sms
 from eval.models import checkpointing, usual_attention
@@ -86,7 +87,7 @@ class OpTrials:
                         trial.detected[OURS], trial.steps_to_detection = True, index + 1
                         trial.first_check = own[0].check
                         trial.repaired = sum(finding.outcome == "repaired" for finding in own)
-        if experiment == "one-off" and healthy.gradients is not None:
+        if experiment == "one-off" and planted and healthy.gradients is not None:
             exact = self._subject.gradients() == healthy.gradients
             for trial in trials:
                 trial.exact = exact
@@ -150,12 +151,12 @@ class OpTrials:
             undo.callback(model.zero_grad)
             model.set_attn_implementation(self._attention)
             undo.callback(model.set_attn_implementation, "eager")
-            if setup == "checkpointed":
+            if setup == "checkpointed" and model.supports_gradient_checkpointing:
                 undo.enter_context(checkpointing(model))
-            if setup in ADDED_KERNELS:
+            if setup in ADDED_KERNELS and (norm := last_norm(model)) is not None:
                 from eval.added_kernels import added_to  # it imports Triton
 
-                undo.enter_context(added_to(model.model.norm, setup))
+                undo.enter_context(added_to(norm, setup))
             yield
 
 

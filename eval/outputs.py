@@ -67,7 +67,7 @@ def _record(results: Results, out: Path) -> None:
             **vars(group),
             "weights": weights,
             "plan": settings["plan"],
-            "detected": group.detected[OURS].count,
+            "detected": group.found.count,
             "right_sm": group.right_sm.count,
             "healthy_sm_named": group.healthy_sm_named.count,
         }

@@ -104,7 +104,7 @@ def describe(name: str, measured: dict[str, Any]) -> str:
     ]
     for mode, result in measured["modes"].items():
         lines.append(
-            "  {mode:15} {median:+.2%} ({lowest:+.2%} to {highest:+.2%} in {blocks} block(s)), "
+            "  {mode:16} {median:+.2%} ({lowest:+.2%} to {highest:+.2%} in {blocks} block(s)), "
             "{memory:+.0f} MiB".format(
                 mode=mode, memory=result["extra_peak_bytes"] / 2**20, **result["overhead"]
             )
@@ -115,7 +115,7 @@ def describe(name: str, measured: dict[str, Any]) -> str:
         for what, (having, lacking) in ADDITIONS.items()
         if {having, lacking} <= medians.keys()
     ]
-    lines += [f"  {mode:15} skipped: {reason}" for mode, reason in measured["skipped"].items()]
+    lines += [f"  {mode:16} skipped: {reason}" for mode, reason in measured["skipped"].items()]
     return "\n".join(lines)
 
 

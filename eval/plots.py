@@ -18,7 +18,13 @@ from eval.plan import INTERVALS
 from eval.summary import Group, Rate
 from eval.trial import RUNS, Trial
 
-WIDTH = 9
+COLUMN, TEXT = 3.25, 6.75
+"""The widths of one column and of two, in inches. At these, the type has its true size."""
+
+TYPE = 7
+_STYLE: Any = {"font.size": TYPE + 1, "xtick.labelsize": TYPE, "ytick.labelsize": TYPE}
+_STYLE |= {"legend.fontsize": TYPE, "axes.titlesize": TYPE + 1}
+_STYLE |= {"svg.hashsalt": "corechecker", "pdf.fonttype": 42}
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#777777"
 _COLORS, _MARKERS = (BLUE, ORANGE, GREEN, PINK, "#e69f00", "#56b4e9", "black"), "os^xDv"
 _RUN_STYLES: dict[str, dict[str, Any]] = {
@@ -26,27 +32,46 @@ _RUN_STYLES: dict[str, dict[str, Any]] = {
     "faulty": {"color": ORANGE, "marker": "."},
     "protected": {"color": BLUE, "linestyle": "--"},
 }
-_MAP_COLUMNS = 22
+_MAP_COLUMNS = 20
 
 Series = Mapping[str, Mapping[str, Rate]]
 """For each entry of the legend, a rate for each fault or error size."""
 
 
+@matplotlib.rc_context(_STYLE)
+def signed(figure: Figure, origin: str) -> Figure:
+    """With a line at its foot that says how its numbers were obtained."""
+    width, height = figure.get_size_inches()
+    text = textwrap.fill(origin, int(17 * width))
+    foot = 0.12 * (text.count("\n") + 1) + 0.04
+    figure.set_size_inches(width, height + foot)
+    figure.set_layout_engine(
+        "constrained", rect=(0, foot / (height + foot), 1, height / (height + foot))
+    )
+    figure.text(
+        0.01, 0.02 / height, text, fontsize=TYPE, color="#444444", va="bottom", parse_math=False
+    )
+    return figure
+
+
+@matplotlib.rc_context(_STYLE)
 def saved(figure: Figure, kind: Literal["svg", "pdf"]) -> bytes:
     """The same figure gives the same bytes. A PDF embeds TrueType fonts, as publishers ask."""
     file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
-    with matplotlib.rc_context({"svg.hashsalt": "corechecker", "pdf.fonttype": 42}):
-        figure.savefig(file, format=kind, metadata={date: None, "Creator": None})
+    figure.savefig(file, format=kind, metadata={date: None, "Creator": None})
     return file.getvalue()
 
 
-def _figure(height: float) -> Figure:
-    return Figure(figsize=(WIDTH, height), layout="constrained")
+def _figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
 
 
 def _legend(figure: Figure) -> Figure:
-    for text in figure.legend(loc="outside right upper", frameon=False).get_texts():
+    """Above the plot, which keeps its height."""
+    legend = figure.legend(loc="outside upper center", ncols=2, frameon=False, columnspacing=1)
+    for text in legend.get_texts():
         text.set_parse_math(False)  # it may hold the name of a user's folder
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
     return figure
 
 
@@ -54,8 +79,8 @@ def _dodged(labels: Sequence[str]) -> Iterator[tuple[str, float, dict[str, Any]]
     """A style for each, and a shift between -0.5 and 0.5 that keeps their error bars apart."""
     styles = zip(itertools.cycle(_COLORS), itertools.cycle(_MARKERS))
     for place, (label, (color, marker)) in enumerate(zip(labels, styles, strict=False)):
-        style = {"color": color, "marker": marker, "markersize": 4, "elinewidth": 1}
-        yield label, (place + 0.5) / len(labels) - 0.5, style | {"label": textwrap.fill(label, 30)}
+        style = {"color": color, "marker": marker, "markersize": 3, "elinewidth": 0.6}
+        yield label, (place + 0.5) / len(labels) - 0.5, style | {"label": textwrap.fill(label, 20)}
 
 
 def _measured(series: Series) -> Series:
@@ -70,10 +95,11 @@ def _shares(rates: Mapping[str, Rate]) -> tuple[list[float], list[list[float]]]:
     return [r.share for r in each], reach
 
 
+@matplotlib.rc_context(_STYLE)
 def by_size(series: Series) -> Figure | None:
     if not (series := _measured(series)):
         return None
-    figure = _figure(3.8)
+    figure = _figure(COLUMN, 2.1)
     axes = figure.subplots()
     for label, shift, style in _dodged(list(series)):
         sizes = [float(size) * 1.7**shift for size in series[label]]
@@ -84,25 +110,30 @@ def by_size(series: Series) -> Figure | None:
     return _legend(figure)
 
 
+@matplotlib.rc_context(_STYLE)
 def by_fault(series: Series) -> Figure | None:
+    """A panel for each of the series."""
     if not (series := _measured(series)):
         return None
     faults = [name for name in FAULTS if any(name in rates for rates in series.values())]
-    figure = _figure(0.8 + len(faults) * max(0.2, 0.075 * len(series)))
-    axes = figure.subplots()
-    for label, shift, style in _dodged(list(series)):
+    titles = {label: textwrap.wrap(label, 80 // len(series)) for label in series}
+    figure = _figure(TEXT, 0.7 + 0.125 * (len(faults) + max(map(len, titles.values()))))
+    panels = figure.subplots(1, len(series), sharey=True, squeeze=False)[0]
+    for axes, (label, _, style) in zip(panels, _dodged(list(series)), strict=True):
         shares, reach = _shares(series[label])
-        places = [faults.index(fault) + 0.85 * shift for fault in series[label]]
+        places = list(map(faults.index, series[label]))
         axes.errorbar(shares, places, xerr=reach, linestyle="none", **style)
-    for place in range(0, len(faults), 2):
-        axes.axhspan(place - 0.5, place + 0.5, color="#f1f1f1", linewidth=0, zorder=0)
-    axes.set_yticks(range(len(faults)), faults)
-    axes.set(xlabel="Detected", xlim=(-0.02, 1.02), ylim=(len(faults) - 0.5, -0.5))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(axis="x", alpha=0.25)
-    return _legend(figure)
+        for place in range(0, len(faults), 2):
+            axes.axhspan(place - 0.5, place + 0.5, color="#f1f1f1", linewidth=0, zorder=0)
+        axes.set_title("\n".join(titles[label]), fontsize=TYPE, parse_math=False)
+        axes.set(xlabel="Detected, %", xlim=(-0.08, 1.08), ylim=(len(faults) - 0.5, -0.5))
+        axes.set_xticks((0, 0.5, 1), ("0", "50", "100"))
+        axes.set_yticks(range(len(faults)), faults)
+        axes.grid(axis="x", alpha=0.25)
+    return figure
 
 
+@matplotlib.rc_context(_STYLE)
 def intervals(groups: Sequence[Group]) -> Figure | None:
     lines: dict[str, list[tuple[int, float, float]]] = {}
     for group in groups:
@@ -112,7 +143,7 @@ def intervals(groups: Sequence[Group]) -> Figure | None:
             lines.setdefault(f"Strikes a step: {strikes}", []).append(point)
     if not lines:
         return None
-    figure = _figure(3.8)
+    figure = _figure(COLUMN, 2.1)
     axes = figure.subplots()
     for label, shift, style in _dodged(list(lines)):
         everies, means, margins = zip(*lines[label], strict=True)
@@ -125,48 +156,14 @@ def intervals(groups: Sequence[Group]) -> Figure | None:
     return _legend(figure)
 
 
-def steps_to_detection(trials: Sequence[Trial]) -> Figure | None:
-    stepped = [trial for trial in trials if trial.experiment == "steps" and trial.planted]
-    if not (faults := [name for name in FAULTS if any(trial.fault == name for trial in stepped)]):
-        return None
-    series: dict[str, tuple[dict[str, Any], list[tuple[int | None, str]]]] = {
-        "First finding": (
-            {"color": BLUE, "s": 22},
-            [(t.steps_to_detection, t.fault) for t in stepped],
-        ),
-        "SM convicted": (
-            {"edgecolors": GREEN, "facecolors": "none", "s": 90},
-            [(t.steps_to_conviction, t.fault) for t in stepped],
-        ),
-        "Missed, at its last step": (
-            {"color": ORANGE, "marker": "x"},
-            [(t.steps, t.fault) for t in stepped if t.changed and not t.found],
-        ),
-        "Changed no stored bit": (
-            {"color": GREY, "marker": "|"},
-            [(t.steps, t.fault) for t in stepped if not t.changed and not t.found],
-        ),
-    }
-    figure = _figure(1.4 + 0.22 * len(faults))
-    axes = figure.subplots()
-    for label, (style, points) in series.items():
-        known = [(step, faults.index(fault)) for step, fault in points if step is not None]
-        axes.scatter([x for x, _ in known], [y for _, y in known], label=label, **style)
-    axes.set_yticks(range(len(faults)), faults)
-    last = max(5, *(trial.steps for trial in stepped))
-    axes.set(xlabel="Checked steps", xlim=(0.5, last + 0.5), ylim=(len(faults) - 0.5, -0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(alpha=0.25)
-    return _legend(figure)
-
-
+@matplotlib.rc_context(_STYLE)
 def sm_map(trials: Sequence[Trial], sms: Sequence[int]) -> Figure:
     whole = [t for t in trials if t.changed and t.fault in FAULTS and FAULTS[t.fault].persistent]
     planted = Counter(sm for trial in whole for sm in trial.planted)
     named = Counter(sm for trial in whole for sm in trial.planted if sm in trial.named)
     wronged = {sm for trial in trials for sm in trial.wrongly_named}
     rows = max(sms) // _MAP_COLUMNS + 1
-    figure = _figure(0.2 + 0.42 * rows)
+    figure = _figure(TEXT, 0.4 + 0.3 * rows)
     axes = figure.subplots()
     for sm in sms:
         y, x = divmod(sm, _MAP_COLUMNS)
@@ -174,21 +171,25 @@ def sm_map(trials: Sequence[Trial], sms: Sequence[int]) -> Figure:
             "#eeeeee" if not planted[sm] else "#bfe0f2" if named[sm] == planted[sm] else "#fde3a7"
         )
         axes.add_patch(Rectangle((x, y), 0.94, 0.94, color="#f08a5d" if sm in wronged else color))
-        axes.text(x + 0.06, y + 0.08, str(sm), fontsize=5.5, va="top", color="#555555")
+        axes.text(x + 0.06, y + 0.08, str(sm), fontsize=TYPE - 1, va="top", color="#555555")
         if planted[sm]:
             label = f"{named[sm]}/{planted[sm]}"
-            axes.text(x + 0.47, y + 0.62, label, fontsize=6.5, ha="center", va="center")
+            axes.text(x + 0.47, y + 0.68, label, fontsize=TYPE - 1, ha="center", va="center")
     axes.set(xlim=(-0.05, _MAP_COLUMNS), ylim=(rows, -0.05))
     axes.set_axis_off()
+    axes.set_title(
+        "Each SM's times named, over the times that a persistent fault on it changed a bit"
+    )
     return figure
 
 
+@matplotlib.rc_context(_STYLE)
 def losses(trials: Sequence[Trial]) -> Figure | None:
     if not (trained := [trial for trial in trials if trial.losses and trial.number == 0]):
         return None
-    columns = min(len(trained), 2)
+    columns = min(len(trained), 4)
     rows = math.ceil(len(trained) / columns)
-    figure = _figure(0.3 + 2.4 * rows)
+    figure = _figure(COLUMN if columns == 1 else TEXT, 0.3 + 1.7 * rows)
     for place, trial in enumerate(trained, 1):
         axes = figure.add_subplot(rows, columns, place)
         for run in RUNS:
@@ -198,9 +199,9 @@ def losses(trials: Sequence[Trial]) -> Figure | None:
             axes.set_yscale("log")
         title = trial.fault
         if None in trial.losses["faulty"]:
-            title += f" (faulty: not finite from step {trial.losses['faulty'].index(None)})"
-        axes.set(xlabel="Step", ylabel="Training loss")
-        axes.set_title(title, fontsize=10)
+            title += f"\n(faulty: not finite from {trial.losses['faulty'].index(None)})"
+        axes.set(xlabel="Step", ylabel="Training loss" * (place % 4 == 1))
+        axes.set_title(title, fontsize=TYPE)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside upper center", ncols=len(RUNS), frameon=False)
     return figure

@@ -8,16 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from corechecker.datatypes.fault import ArmedFault, Fault, arm
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.ledger import Ledger
+from corechecker.datatypes.tiling import choose_tiling
 from corechecker.devices import Device
+from corechecker.devices.fingerprints import fingerprint
 from corechecker.devices.simulated.arithmetic import as_bits
-from corechecker.records.fault import ArmedFault, Fault, arm
-from corechecker.records.gemm import Gemm
-from corechecker.records.ledger import Ledger
+from corechecker.devices.simulated.checksums import ByRows
+from corechecker.devices.simulated.parts import Part
 from corechecker.voting import Tally
 from eval import capture
 from eval.capture import Captured
 from eval.fault_models import CATALOGUE, describe
-from eval.rivals import product_rivals
+from eval.rivals import Verdicts, rivals_of
 from eval.trial import OURS, PATHS, Trial
 
 
@@ -32,15 +36,14 @@ class _Reference(NamedTuple):
     """A product without any fault."""
 
     out: torch.Tensor
+    accumulator: int | None  # its fingerprint
     suspects: int
-    alarms: set[str] | None
-    """The other methods that object to it, if that is known."""
+    verdicts: Verdicts
 
 
 class Replayer:
     def __init__(self, open_device: Callable[[], Device], *, notes_paths: bool = False) -> None:
-        self._open_device, self._rivals = open_device, product_rivals()
-        self._notes_paths = notes_paths
+        self._open_device, self._notes_paths = open_device, notes_paths
         self._references: dict[tuple[Captured, bool], _Reference] = {}
 
     def run(self, trial: Trial, chance: random.Random, steps: Sequence[Step]) -> None:
@@ -68,7 +71,7 @@ class Replayer:
                     for each in (faults, first_strike)
                 )
                 if control in ("operand-flip", "nan-data"):
-                    gemm.a, reference = gemm.a.clone(), reference._replace(alarms=None)
+                    gemm.a, reference = gemm.a.clone(), reference._replace(verdicts={})
                 if control == "nan-data":
                     gemm.a[_any_element(gemm.a, chance)] = torch.nan
                     reference = reference._replace(out=capture.healthy_product(device, gemm))
@@ -82,7 +85,7 @@ class Replayer:
                         _flip_in_memory(gemm.a, chance)
                     if control == "output-flip":
                         _flip_in_memory(gemm.out, chance)
-                    self._observe(trial, device, gemm, reference)
+                    _observe(trial, device, gemm, stages.accumulator, reference)
                     if self._notes_paths:
                         trial.paths.append(PATHS[stages.tiling.fused])
                         if trial.changed and trial.first_path is None:
@@ -105,7 +108,9 @@ class Replayer:
                 stages.checksum(())
                 stages.product((fault,), check=True)
                 if struck := bool(fault.strikes_left(gemm.out.device) < 1):
-                    self._observe(trial, device, gemm, reference)
+                    _observe(trial, device, gemm, stages.accumulator, reference)
+                    if stages.tiling.fused and stages.accumulator is not None:
+                        trial.suspected_by_rows = _fails_by_rows(device, gemm, stages.accumulator)
                 stages.replay((), 0)
         trial.planted, trial.precision, trial.depth = [sm], gemm.precision, gemm.shape[3]
         trial.exact = capture.same_bits(gemm.out, reference.out)
@@ -115,23 +120,57 @@ class Replayer:
     def _product(self, captured: Captured, wide: bool = False) -> tuple[Captured, Gemm, _Reference]:
         if (captured, wide) not in self._references:
             device, gemm = self._open_device(), captured.gemm(wide)
-            device.audit_chance = 0
-            device.checked_gemm(gemm, 0)
-            alarms = {name for name, objects in self._rivals.items() if objects(gemm.grouped())}
-            self._references[captured, wide] = _Reference(gemm.out, device.drain().replayed, alarms)
+            with device.stages(gemm) as stages:
+                stages.checksum(())
+                stages.product((), check=True)
+                stages.replay((), 0)
+            rivals = rivals_of(gemm.grouped(), stages.accumulator)
+            self._references[captured, wide] = _Reference(
+                gemm.out,
+                _digest(stages.accumulator),
+                device.drain().replayed,
+                {name: objects() for name, objects in rivals.items()},
+            )
         return captured, captured.gemm(wide), self._references[captured, wide]
 
-    def _observe(self, trial: Trial, device: Device, gemm: Gemm, reference: _Reference) -> None:
-        harm = capture.damage(gemm, reference.out, capture.tile_width(device, gemm))
-        trial.changed |= harm.changed
-        trial.gemms_changed += harm.changed
-        trial.gemms_over_limit += harm.over_limit
-        trial.gemms_over_rounding += harm.over_rounding
-        trial.tile_rows += capture.tile_rows(device, gemm)
-        known = None if harm.changed else reference.alarms
-        for name, objects in self._rivals.items():
-            if not trial.detected.get(name):
-                trial.detected[name] = objects(gemm.grouped()) if known is None else name in known
+
+def _digest(accumulator: torch.Tensor | None) -> int | None:
+    return None if accumulator is None else int(fingerprint(accumulator))
+
+
+def _observe(
+    trial: Trial,
+    device: Device,
+    gemm: Gemm,
+    accumulator: torch.Tensor | None,
+    reference: _Reference,
+) -> None:
+    """Notes the harm, and what the other methods make of it.
+
+    A method declines a trial if it would not judge one of the GEMMs that changed even in health.
+    So whether a trial is compared does not depend on who found its fault.
+    """
+    harm = capture.damage(gemm, reference.out, capture.tile_width(device, gemm))
+    trial.changed |= harm.changed
+    trial.gemms_changed += harm.changed
+    trial.gemms_over_limit += harm.over_limit
+    trial.gemms_over_rounding += harm.over_rounding
+    trial.tile_rows += capture.tile_rows(device, gemm)
+    if harm.changed:
+        declining = (name for name, verdict in reference.verdicts.items() if verdict is None)
+        trial.declined = sorted({*trial.declined, *declining})
+    is_healthy = not harm.changed and _digest(accumulator) == reference.accumulator
+    known = reference.verdicts if is_healthy else {}
+    for name, objects in rivals_of(gemm.grouped(), accumulator).items():
+        if not trial.detected.get(name):
+            trial.detected[name] = bool(known[name] if name in known else objects())
+
+
+def _fails_by_rows(device: Device, gemm: Gemm, accumulator: torch.Tensor) -> bool:
+    """Whether the general path's checksum would have failed these very sums."""
+    tiling = choose_tiling(device.tilings(gemm.precision), gemm.shape, "none", len(device.sms))
+    part = Part(gemm.grouped(), tiling, 0, (0, 0))
+    return bool(ByRows(part, (), lambda item: 0, 0).grades(accumulator).any())
 
 
 def _judge(trial: Trial, device: Device, tally: Tally) -> Ledger:

@@ -34,7 +34,6 @@ def write(results: Results, targets: Sequence[Target], out: Path) -> None:
         "detection-by-fault": plots.by_fault(by_method("onset")),
         "detection-by-size": plots.by_size(by_method("element")),
         "intervals": plots.intervals(groups),
-        "steps": plots.steps_to_detection(trials),
         "sm-map": plots.sm_map(trials, range(results.settings["sm_ids"])),
         "losses": plots.losses(trials),
     }
@@ -43,6 +42,7 @@ def write(results: Results, targets: Sequence[Target], out: Path) -> None:
         "report.html.j2",
         sheets,
         figures,
+        results.origin,
         out,
         results=results,
         settings=results.settings,
@@ -55,15 +55,16 @@ def write_page(
     template: str,
     sheets: Mapping[str, Sheet],
     figures: Mapping[str, Figure | None],
+    origin: str,
     out: Path,
     **context: Any,
 ) -> None:
     """Writes the page, and each of its tables and figures as a file of its own.
 
-    One that is empty is left out, and so is the file that an earlier run made of it.
+    Each names its ``origin``. One that is empty is left out, and an earlier run's file goes.
     """
     filled = {name: sheet for name, sheet in sheets.items() if sheet.rows}
-    drawn = {name: figure for name, figure in figures.items() if figure is not None}
+    drawn = {name: plots.signed(figure, origin) for name, figure in figures.items() if figure}
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -77,19 +78,25 @@ def write_page(
             name: base64.b64encode(plots.saved(figure, "svg")).decode()
             for name, figure in drawn.items()
         },
+        origin=origin,
         catalogue=CATALOGUE | OP_FAULTS,
         **context,
     )
     replace_file(out / REPORT, page)
-    for name, sheet in sheets.items():
-        _keep(out / "tables" / f"{name}.csv", sheet.csv() if sheet.rows else None)
-        _keep(out / "tables" / f"{name}.tex", sheet.tex() if sheet.rows else None)
-    for name, figure in figures.items():
-        _keep(out / "figures" / f"{name}.pdf", plots.saved(figure, "pdf") if figure else None)
-
-
-def _keep(path: Path, content: str | bytes | None) -> None:
-    if content is not None:
-        replace_file(path, content)
-    elif path.is_file():
-        path.unlink()
+    files: dict[str, str | bytes] = {}
+    for name, sheet in filled.items():
+        files[f"tables/{name}.csv"] = sheet.csv(origin)
+        for number, tabular in enumerate(sheet.tex(origin), 1):
+            files[f"tables/{name}{f'.{number}' * (number > 1)}.tex"] = tabular
+    files |= {f"figures/{name}.pdf": plots.saved(figure, "pdf") for name, figure in drawn.items()}
+    for folder, names, kind in (
+        ("tables", sheets, "csv"),
+        ("tables", sheets, "tex"),
+        ("tables", sheets, "[0-9]*.tex"),
+        ("figures", figures, "pdf"),
+    ):
+        for path in (path for name in names for path in (out / folder).glob(f"{name}.{kind}")):
+            if f"{folder}/{path.name}" not in files:  # the others are replaced in one go
+                path.unlink()
+    for name, content in files.items():
+        replace_file(out / name, content)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from eval import summary, tables
@@ -26,7 +27,7 @@ _COLUMNS: dict[str, Callable[[Group], Cell]] = {
     "Trials": lambda g: g.trials,
     "Changed a bit": lambda g: g.changed,
     "Failed the checksum": lambda g: g.suspected,
-    "Detected": lambda g: g.detected[OURS],
+    "Detected": lambda g: g.found,
     "Right SM": lambda g: g.right_sm,
     "Healthy SM named": lambda g: g.healthy_sm_named,
     "Ended with healthy bits": lambda g: g.exact,
@@ -43,15 +44,17 @@ def sheets(
     results: Results, groups: Sequence[Group], targets: Sequence[Target]
 ) -> dict[str, Sheet]:
     """By file name."""
-    trials, methods = results.trials, tuple(METHODS.values())
+    trials = results.trials
+    ran = [method for method in METHODS if any(method in trial.detected for trial in trials)]
+    methods = [METHODS[method] for method in ran]
     of = functools.partial(summary.among, groups)
-    detectors = ("Fault", *_COUNTS, *methods, "Detected with no bit changed", "Healthy SM named")
+    detectors = ("Fault", *_COUNTS, *methods, "Detected with no bit changed")
     stepped = ("Fault", *_COUNTS, *_OUTCOMES, "Healthy SM named", "Steps to detection")
     stepped_to = (*stepped, "Steps to conviction", "Tiles repaired a trial")
     return {
         "headline": Sheet(
             ("Measure", *methods),
-            [(title, *map(rates.get, METHODS)) for title, rates in headline(trials).items()],
+            [(title, *map(rates.get, ran)) for title, rates in headline(trials).items()],
         ),
         "targets": Sheet(
             ("Target", "Result", "Status"),
@@ -62,6 +65,7 @@ def sheets(
             [(t.text, t.measured) for t in targets if t.status == "no target" and t.trials],
         ),
         **_misses(trials),
+        "declined": _declined(trials),
         "onset": beside(
             "Fault", {"anywhere": of("onset"), "at the start": of("replay")}, _OUTCOMES
         ),
@@ -74,6 +78,7 @@ def sheets(
         "elements": _by_group(
             of("element"), ("Error over RMS", *_COUNTS, "Failed the checksum", *methods)
         ),
+        "sensitivity": _sensitivity(trials),
         "intervals": _intervals(trials, overheads(results)),
         "emulated": beside(
             "Fault", {name: of(name) for name in PAIRED}, ("Changed a bit", *_OUTCOMES)
@@ -118,6 +123,25 @@ def beside(first: str, sides: Mapping[str, Sequence[Group]], columns: Sequence[s
             for fault in faults
         ],
     )
+
+
+def _declined(trials: Sequence[Trial]) -> Sheet:
+    rows: list[Sequence[Cell]] = []
+    for (experiment, fault), members in summary.grouped(trials).items():
+        if declined := [t for t in members if not t.detected.keys().isdisjoint(t.declined)]:
+            by = "; ".join(METHODS[name] for name in declined[0].declined)
+            rows.append((fault, experiment, by, len(declined), rate(t.found for t in declined)))
+    return Sheet(("Fault", "Experiment", "Declined by", "Trials", METHODS[OURS]), rows)
+
+
+def _sensitivity(trials: Sequence[Trial]) -> Sheet:
+    fused = summary.grouped([t for t in trials if t.suspected_by_rows is not None])
+    rows: list[Sequence[Cell]] = [
+        (size, rate(t.suspected for t in each), rate(t.suspected_by_rows for t in each))
+        for (experiment, size), each in fused.items()
+        if experiment == "element"
+    ]
+    return Sheet(("Error over RMS", "Failed the fused check", "Failed the row check"), rows)
 
 
 def _misses(trials: Sequence[Trial]) -> dict[str, Sheet]:
@@ -225,13 +249,15 @@ def _held_out(trials: Sequence[Trial]) -> Sheet:
     rows = [
         (
             *kind,
+            "; ".join(f"{did} ({n})" for did, n in Counter(e.course for e in members).items()),
             rate(each.loss is None for each in members),
             mean(each.loss.value for each in members if each.loss),
             mean(each.over_healthy.value for each in members if each.over_healthy),
         )
         for kind, members in runs.items()
     ]
-    return Sheet(("Fault", "Run", "Not finite", "Loss", "Less the healthy run's"), rows, 4)
+    columns = "Fault", "Run", "What it did", "Not finite", "Loss", "Less the healthy run's"
+    return Sheet(columns, rows, 4)
 
 
 def _overhead(results: Results) -> dict[str, Sheet]:

@@ -10,7 +10,7 @@ from eval.errors import UsageError
 from eval.files import replace_file
 from eval.trial import Trial
 
-FORMAT = Format("corechecker-evaluation", 3, otherwise="not an evaluation's results")
+FORMAT = Format("corechecker-evaluation", 4, otherwise="not an evaluation's results")
 
 
 @dataclass(kw_only=True)
@@ -30,6 +30,14 @@ class Results:
         hardware = self.settings["hardware"]
         return "simulated" if self.settings["simulated"] else f"measured on {hardware}"
 
+    @property
+    def origin(self) -> str:
+        """What each table and figure says of itself."""
+        weights = {"tiny": "a tiny copy of ", "random": "random weights for "}
+        model = weights.get(self.settings["weights"], "") + self.settings["model"]
+        paired = ", or simulated where it says so" * (self.obtained == "emulated")
+        return f"{self.obtained[0].upper()}{self.obtained[1:]}{paired}: {model}."
+
     def save(self, path: Path, summary: dict[str, Any]) -> None:
         """``summary`` is for people and their scripts. Nothing reads it back."""
         head = {**FORMAT.header, **vars(self), "summary": summary}
@@ -48,7 +56,7 @@ class Results:
             raise UsageError(f"{path} cannot be read: {str(error).rstrip('.')}.") from error
         fields.pop("summary", None)
         try:
-            fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
+            fields["trials"] = [Trial(**_with_declined(trial)) for trial in fields["trials"]]
             return cls(**fields)
         except (KeyError, TypeError) as error:
             raise UsageError(f"{path} is damaged: {error!r}.") from error
@@ -70,3 +78,11 @@ class Results:
                     "Repeat its command to resume it, or give another --out."
                 )
         return results
+
+
+def _with_declined(trial: dict[str, Any]) -> dict[str, Any]:
+    """Before version 4, the fp32 products that sdcguard declines were stored as its misses."""
+    declined = trial["fault"] == "fp32-only" and trial.get("changed")
+    return {
+        "declined": ["sdcguard"] if declined and "sdcguard" in trial["detected"] else []
+    } | trial

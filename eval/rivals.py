@@ -5,10 +5,13 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from corechecker.records.gemm import Gemm
+from corechecker.datatypes.gemm import Gemm
+from corechecker.devices.simulated.arithmetic import alike
 
 THRESHOLD = 1e5
 SPIKE = 1.5
@@ -17,33 +20,38 @@ SPIKE = 1.5
 HISTORY = 3
 """The fewest earlier losses by which to judge one: batches differ by more than a spike."""
 
-Rival = Callable[[Gemm], bool]
-"""Whether it objects to the product in ``out``."""
+Verdicts = dict[str, bool | None]
+"""By method, whether it objects to a product. None if it declines to judge."""
 
 
 def has_sdcguard() -> bool:
     return importlib.util.find_spec("sdcguard") is not None
 
 
-def product_rivals() -> dict[str, Rival]:
-    rivals: dict[str, Rival] = {"watch": _not_finite, "threshold": _over_threshold}
-    if has_sdcguard():
-        os.environ.setdefault("SDCGUARD_SIGN_SEED", "1")  # or each process draws its own signs
-        rivals["sdcguard"] = _sdcguard
+def rivals_of(gemm: Gemm, accumulator: Tensor | None) -> dict[str, Callable[[], bool | None]]:
+    """The checks of ``gemm.out``. Only the simulated device shows its fp32 ``accumulator``."""
+    a, b, out = gemm.a, gemm.b, gemm.out
+    rivals: dict[str, Callable[[], bool | None]] = {
+        "watch": lambda: not out.isfinite().all(),  # the most that it could see of one product
+        "threshold": lambda: _over_threshold(gemm),
+    }
+    if not has_sdcguard():
+        return rivals
+    os.environ.setdefault("SDCGUARD_SIGN_SEED", "1")  # or each process draws its own signs
+    from sdcguard.checksum import check_matmul, check_matmul_acc
+
+    def objects(check: Callable[..., Any], product: Tensor) -> bool | None:
+        result = check(a, b, product)
+        return not result.ok if result is not None and result.judged else None
+
+    rivals["sdcguard"] = lambda: objects(check_matmul, out)
+    if accumulator is not None:
+        # precise=True stores its product in fp32, so a faulty store would strike that as well.
+        rivals["sdcguard-precise"] = lambda: objects(
+            check_matmul_acc, accumulator.where(alike(accumulator.to(out.dtype), out), out.float())
+        )
+        rivals["sdcguard-fused"] = lambda: objects(check_matmul_acc, accumulator)
     return rivals
-
-
-def _sdcguard(gemm: Gemm) -> bool:
-    """The package's own check, with its defaults."""
-    import sdcguard
-
-    result = sdcguard.check_matmul(gemm.a, gemm.b, gemm.out)
-    return result is not None and result.judged and not result.ok
-
-
-def _not_finite(gemm: Gemm) -> bool:
-    """The most that a NaN watch could see of a single product."""
-    return not gemm.out.isfinite().all()
 
 
 def _over_threshold(gemm: Gemm) -> bool:

@@ -4,33 +4,14 @@ import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from eval.latex import Shown, tabulars
 from eval.summary import Mean, Rate
 
 Cell = str | int | float | Rate | Mean | None
 
-_LATEX = str.maketrans(
-    {sign: f"\\{sign}" for sign in "#$%&_{}"}
-    | {sign: f"{{{sign}}}" for sign in "[]*"}  # or they would belong to the \\ before them
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "\n": " ",
-        "\r": " ",
-    }
-)
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _PARTS = {Rate: ("count", "of", "low", "high"), Mean: ("value", "margin", "of")}
-
-
-class Shown(NamedTuple):
-    text: str
-    interval: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,28 +40,22 @@ class Sheet:
         columns = zip(*self.rows, strict=True)
         return [all(isinstance(cell, str | None) for cell in cells) for cells in columns]
 
-    def csv(self) -> str:
+    def csv(self, obtained: str) -> str:
         """A rate or a mean takes a column for each of its numbers."""
         columns: list[list[object]] = []
         for title, *cells in zip(self.columns, *self.rows, strict=True):
             parts = next((_PARTS[type(c)] for c in cells if type(c) in _PARTS), ())
             columns += [[f"{title}: {p}", *(getattr(c, p, None) for c in cells)] for p in parts]
             columns += [] if parts else [[title, *cells]]
+        columns.append(["Obtained", *[obtained] * len(self.rows)])
         text = io.StringIO()
         csv.writer(text).writerows(map(_inert, row) for row in zip(*columns, strict=True))
         return text.getvalue()
 
-    def tex(self) -> str:
-        """A ``tabular`` for the booktabs package."""
-
-        def line(cells: Sequence[Cell]) -> str:
-            shown = ([part.translate(_LATEX) for part in self.show(cell)] for cell in cells)
-            texts = (rf"{text} {{\scriptsize {more}}}" if more else text for text, more in shown)
-            return " & ".join(texts) + r" \\"
-
-        alignment = "".join("l" if is_text else "r" for is_text in self.text_columns)
-        head = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(self.columns), r"\midrule"]
-        return "\n".join([*head, *map(line, self.rows), r"\bottomrule", "\\end{tabular}\n"])
+    def tex(self, obtained: str) -> list[str]:
+        """A ``tabular`` for each page that it needs."""
+        rows = [list(map(self.show, row)) for row in (self.columns, *self.rows)]
+        return tabulars(rows, self.text_columns, obtained)
 
 
 def _inert(value: object) -> object:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import random
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 import transformers
 
 import corechecker
-from corechecker.faults import Fault
+from corechecker.faults import Fault, inject
 from eval.errors import UsageError
 from eval.models import MODELS, random_model
 
@@ -124,25 +125,35 @@ def load(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     text = _joined(documents)
-    if weights in ("tiny", "random"):
-        model = random_model(name, device, tiny=weights == "tiny", attn_implementation="eager")
-        return model, torch.tensor(list(text.encode()))
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(weights)
+        if weights in ("tiny", "random"):
+            model = random_model(name, device, tiny=weights == "tiny", attn_implementation="eager")
+            return model, torch.tensor(list(text.encode()))
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            weights, dtype=torch.bfloat16, attn_implementation="eager", output_loading_info=True
+            weights,
+            dtype=torch.bfloat16,
+            attn_implementation="eager",
+            output_loading_info=True,
+            trust_remote_code=False,
         )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(weights, trust_remote_code=False)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # the hub, safetensors and tokenizers each have errors of their own
-        offline = "" if name == ALWAYS_PRETRAINED else " --random-weights needs no download."
+        has_shape = name in MODELS and name != ALWAYS_PRETRAINED
         raise UsageError(
-            f"{weights} cannot be loaded ({type(error).__name__}: {error})\nFor a gated model, "
-            "accept its terms and run `hf auth login`. --weights DIR takes a folder with the model "
-            f"and its tokenizer, as save_pretrained writes them.{offline}"
+            f"{name} cannot be loaded as a causal language model ({_brief(error)})\n--model takes "
+            f"one that transformers has, by hub id or folder, or one of {', '.join(MODELS)}. A "
+            "folder needs the model and its tokenizer, as save_pretrained writes them. For a gated "
+            "model, accept its terms and run `hf auth login`."
+            + " --random-weights needs no download."
+            * has_shape
         ) from error
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise UsageError(f"{weights} lacks {len(missing)} of its tensors, such as {missing[0]}.")
-    require_shape(name, model.config, weights)
+    if name in MODELS:
+        require_shape(name, model.config, weights)
     tokens = torch.tensor(tokenizer(text).input_ids, dtype=torch.int64)
     if len(tokens) < len(text) // 100:
         raise UsageError(f"{weights} has no usable tokenizer. Save it into the same folder.")
@@ -151,11 +162,37 @@ def load(
     return model.to(device).train(), tokens
 
 
+def require_trainable(subject: Subject, name: str) -> None:
+    """Takes one step, so that a model which cannot is refused before any trial."""
+    try:
+        with inject():
+            subject.backward(0)
+    except (torch.OutOfMemoryError, corechecker.CheckError):
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{name} ({type(subject.model).__name__}) cannot take a training step in bf16, with "
+            f"eager attention, on {subject.length:,} tokens ({_brief(error)}). If it has fewer "
+            "positions, lower --tokens. Otherwise this architecture cannot be evaluated."
+        ) from error
+    subject.model.zero_grad()
+
+
+def _brief(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+
+
 def weights_of(name: str, *, tiny: bool, folder: Path | None, random_weights: bool) -> str:
     """What the command's options mean for ``load``."""
     if random_weights and name == ALWAYS_PRETRAINED:
         raise UsageError(f"{name} always runs with its real weights. Leave out --random-weights.")
-    shrunk = tiny and name != ALWAYS_PRETRAINED
+    if name not in MODELS:
+        if folder is not None:
+            raise UsageError("--weights is for a model of eval/models.json. Give --model alone.")
+        folder = Path(name).expanduser()
+        if random_weights or not folder.is_dir():
+            return "random" if random_weights else name
+    shrunk = tiny and name in MODELS and name != ALWAYS_PRETRAINED
     if folder is None:
         return "tiny" if shrunk else "random" if random_weights else str(MODELS[name]["hub_id"])
     if shrunk:

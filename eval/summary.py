@@ -52,9 +52,10 @@ def rate(outcomes: Iterable[object]) -> Rate:
 
 
 def detections(trials: Sequence[Trial]) -> dict[str, Rate]:
-    """By method, of those that ran."""
-    methods = (name for name in METHODS if any(name in trial.detected for trial in trials))
-    return {name: rate(trial.detected.get(name) for trial in trials) for name in methods}
+    """By method, of the trials that all of them took."""
+    methods = [name for name in METHODS if any(name in trial.detected for trial in trials)]
+    common = [t for t in trials if all(n in t.detected and n not in t.declined for n in methods)]
+    return {name: rate(trial.detected[name] for trial in common) for name in methods}
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Group:
     fault: str
     trials: int
     changed: int
-    detected: dict[str, Rate]
+    found: Rate  # by corechecker
+    detected: dict[str, Rate]  # by each method, of the trials that none declined
     detected_harmless: Rate  # of the others
     right_sm: Rate
     convicted: Rate
@@ -131,6 +133,7 @@ def _group(experiment: str, fault: str, trials: list[Trial]) -> Group:
         fault=fault,
         trials=len(trials),
         changed=sum(trial.changed for trial in trials),
+        found=rate(trial.found for trial in counted),
         detected=dict.fromkeys(trials[0].detected, rate(())) | detections(counted),
         detected_harmless=rate(t.found for t in trials if t.planted and not t.changed),
         right_sm=among_planted(lambda trial: trial.rightly_named),
@@ -153,6 +156,7 @@ class HeldOut:
     fault: str
     number: int
     run: str
+    course: str  # what it did
     loss: Mean | None
     over_healthy: Mean | None  # batch by batch
 
@@ -165,5 +169,6 @@ def held_out(trials: Sequence[Trial]) -> list[HeldOut]:
             gaps = [mine - its for mine, its in pairs if mine is not None and its is not None]
             loss = None if None in trial.held_out[run] else mean(trial.held_out[run])
             gap = mean(gaps) if len(gaps) == len(pairs) else None
-            rows.append(HeldOut(trial.fault, trial.number, run, loss, gap))
+            course = trial.courses.get(run, "not recorded")
+            rows.append(HeldOut(trial.fault, trial.number, run, course, loss, gap))
     return rows

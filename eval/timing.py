@@ -172,12 +172,12 @@ def _quarantined(protect: Protect, model: Any) -> Iterator[Guard]:
 
 
 @contextlib.contextmanager
-def _sdcguard(model: Any) -> Iterator[Guard]:
+def _sdcguard(model: Any, precise: bool | str = False) -> Iterator[Guard]:
     if not has_sdcguard():
         raise UnmeasurableError(NOT_INSTALLED)
     import sdcguard
 
-    guard, steps = sdcguard.SDCGuard(every=1).protect(model), itertools.count()
+    guard, steps = sdcguard.SDCGuard(every=1, precise=precise).protect(model), itertools.count()
     try:
         yield Guard(lambda: guard.on_step(next(steps)))
     finally:
@@ -209,6 +209,10 @@ MODES = modes_of(corechecker.protect)
 MODES |= {
     f"recompute={on}": Mode(functools.partial(_checkpointed, recompute=on), steps=7)
     for on in (True, False)
+}
+MODES |= {
+    f"sdcguard-{name}": Mode(functools.partial(_sdcguard, precise=precise))
+    for name, precise in (("precise", True), ("fused", "fused"))
 }
 MODES["every=100"] = Mode(functools.partial(_protected, corechecker.protect, every=100), steps=201)
 

@@ -8,6 +8,8 @@ OURS = "corechecker"
 METHODS = {
     OURS: "corechecker",
     "sdcguard": "sdcguard",
+    "sdcguard-precise": "sdcguard, precise",
+    "sdcguard-fused": "sdcguard, fused",
     "watch": "NaN and loss watch",
     "threshold": "Threshold of 1e5",
 }
@@ -30,6 +32,7 @@ class Trial:
     convicted: list[int] = field(default_factory=list)
     changed: bool = False
     detected: dict[str, bool] = field(default_factory=dict)
+    declined: list[str] = field(default_factory=list)
     repaired: int = 0
     exact: bool | None = None
     problem: str | None = None
@@ -48,6 +51,7 @@ class Trial:
     precision: str | None = None
     depth: int | None = None
     suspected: bool | None = None
+    suspected_by_rows: bool | None = None
 
     steps: int = 0
     steps_to_detection: int | None = None
@@ -61,6 +65,7 @@ class Trial:
     watch_false_alarm: bool | None = None
     losses: dict[str, Losses] = field(default_factory=dict)
     held_out: dict[str, Losses] = field(default_factory=dict)
+    courses: dict[str, str] = field(default_factory=dict)
 
     def end_step(self, elapsed: int) -> None:
         """Notes what a step's verdict first showed, ``elapsed`` steps into the fault."""

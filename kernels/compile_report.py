@@ -25,13 +25,14 @@ import triton
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from corechecker.records.gemm import DTYPES, Precision
-from corechecker.records.tiling import Tiling, fused_tilings_for, tilings_for
+from corechecker.datatypes.gemm import DTYPES, Precision
+from corechecker.datatypes.tiling import Tiling, fused_tilings_for, tilings_for
 from eval.models import MODELS
 from scripts.added_work import added_work, first_step_compilation
-from scripts.offline import Binary, OfflineDevice, expect_flaws, flaws
 from scripts.recompute_bytes import recompute_bytes
 from scripts.shapes import LAYOUTS, MODEL_NAMES
+from tools.machine_code import Binary, expect_flaws, flaws
+from tools.offline import OfflineDevice
 
 HOPPER = 90
 
@@ -47,9 +48,11 @@ def examine(precision: Precision, name: str, tiling: Tiling, layout: str) -> lis
     gemm = dataclasses.replace(gemm, a=a, b=b, out=out, addend=bias, precision=precision)
     variant = {"precision": precision, "class": name, "tile": tiling[:3], "layout": layout}
     with device.current():
-        jobs = device.launcher.jobs(gemm, device.launcher.form_of(gemm, tiling).plan)
+        variants = device.launcher.variants(gemm, tiling)
         try:
-            kernels = device.launcher.runner.compile(jobs if layout == "forward" else jobs[-2:-1])
+            kernels = device.launcher.runner.compile(
+                variants if layout == "forward" else variants[-2:-1]
+            )
         except triton.OutOfResources as error:
             return [variant | {"kernel": "product", "flaws": [str(error)]}]
     rows = []

@@ -33,21 +33,21 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import corechecker
 from corechecker.checker import profile_next
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.ledger import Ledger
+from corechecker.datatypes.tiling import Tiling
 from corechecker.devices import INTERPRET, fingerprints
 from corechecker.kernels import layout
 from corechecker.launch import gemm
 from corechecker.launch.fingerprint import Fingerprinter
-from corechecker.records.gemm import Gemm
-from corechecker.records.ledger import Ledger
-from corechecker.records.tiling import Tiling
 from corechecker.runtime import device_registry
 from corechecker.runtime.router import ROUTER
 from eval.arguments import at_least
 from eval.models import MODELS, checkpointing, usual_attention
-from scripts.offline import OfflineDevice, checking_on
 from scripts.recompute_bytes import recompute_bytes
 from scripts.shapes import MODEL_NAMES
-from scripts.stub_cuda import StubDriver
+from tools.offline import OfflineDevice, checking_on
+from tools.stub_cuda import StubDriver
 
 WIDTHS = {
     "hidden_size": 16,
@@ -179,6 +179,42 @@ def whole_steps(model: Any, steps: int) -> dict[str, float]:
     }
 
 
+def trigger(model: Any, steps: int) -> dict[str, float]:
+    """What being ready for a rerun adds to a healthy step, which here is an unchecked one.
+
+    That is too little for a difference of two steps, so each step's passes are taken out of it.
+    The gradients' norm is the trainer's, or else our own.
+    """
+    ids, inside, norm = torch.randint(WIDTHS["vocab_size"], (1, TOKENS)), [0.0], torch.ones(())
+
+    def work() -> Any:
+        started = thread_time()
+        (loss := model(input_ids=ids, labels=ids, use_cache=False).loss).backward()
+        loss = loss.detach()  # the graph is freed here, as in an unprotected step
+        inside[0] = thread_time() - started
+        return loss
+
+    def without(checker: corechecker.Checker) -> None:
+        with checker.step():
+            work()
+
+    def added(step: Callable[[corechecker.Checker], object]) -> float:
+        shares = []
+        with corechecker.protect(model, every=10**6) as checker:
+            without(checker)  # the first step is checked
+            for _ in range(WARM_STEPS + steps):
+                model.zero_grad()
+                shares.append(seconds(lambda: step(checker)) / inside[0] - 1)
+        assert not checker.report().steps_rerun
+        return statistics.median(shares[WARM_STEPS:])
+
+    base = added(without)
+    return {
+        "trigger_percent": 100 * (added(lambda each: each.run(work, clip=lambda: norm)) - base),
+        "trigger_percent_own_norm": 100 * (added(lambda each: each.run(work)) - base),
+    }
+
+
 def one_token(model: Any, steps: int) -> dict[str, float]:
     """``generate`` in ``checker.inference()``. Entering and leaving are shared among its tokens."""
     ids = torch.randint(WIDTHS["vocab_size"], (1, TOKENS))
@@ -230,7 +266,8 @@ def measure(models: list[str], steps: int, rounds: int) -> dict[str, Any]:
                 with setup(model):
                     for figure, value in whole_steps(model, steps).items():
                         tables.setdefault(figure, {})[name] = value
-            for figure, value in one_token(model, max(1, steps // 6)).items():
+            others = trigger(model, steps) | one_token(model, max(1, steps // 6))
+            for figure, value in others.items():
                 figures.setdefault(figure, {})[name] = value
     read = {name: recompute_bytes(name) for name in models}
     checkpointed["recompute_gb"] = {name: read[name].later_steps / 1e9 for name in models}

@@ -25,11 +25,12 @@ import triton
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from corechecker.datatypes.tiling import NARROW, TABLE, TABLE_FILE, Tiling, shape_class, tilings_for
 from corechecker.devices import Device
-from corechecker.records.tiling import NARROW, TABLE, TABLE_FILE, Tiling, shape_class, tilings_for
 from eval.files import replace_file
 from scripts import shapes, timing
-from scripts.offline import OfflineDevice, flaws
+from tools.machine_code import flaws
+from tools.offline import OfflineDevice
 
 SECONDS = 420
 CASES_PER_CLASS = 9

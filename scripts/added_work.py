@@ -17,16 +17,16 @@ from unittest import mock
 import torch
 from torch import nn
 
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.tiling import Tiling, cdiv
 from corechecker.diagnostics import selftest
 from corechecker.intercept.operands import READERS
 from corechecker.kernels.quarters import SIDE
-from corechecker.launch.gemm import Form
-from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm
-from corechecker.records.tiling import Tiling, cdiv
+from corechecker.launch.gemm import BoundGemm
 from eval.models import MODELS
 from scripts import shapes
-from scripts.offline import IdleRunner, OfflineDevice, checking_on
+from tools.offline import IdleRunner, OfflineDevice, checking_on
 
 
 @dataclass
@@ -44,7 +44,9 @@ class _CountingDevice(OfflineDevice):
         self.launcher.runner = IdleRunner()
         self.work = AddedWork()
 
-    def checked_mm(self, form: Form, a: torch.Tensor, b: torch.Tensor, call: int) -> torch.Tensor:
+    def checked_mm(
+        self, bound: BoundGemm, a: torch.Tensor, b: torch.Tensor, call: int
+    ) -> torch.Tensor:
         reading = READERS["mm"](a, b)
         assert reading is not None
         self.checked_gemm(reading[0], call)
@@ -52,12 +54,12 @@ class _CountingDevice(OfflineDevice):
 
     def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[ArmedFault] = ()) -> None:
         super().checked_gemm(gemm, call)
-        form, work = self.launcher.form_of(gemm, None), self.work
-        plan, a, b = form.plan, _distinct_bytes(gemm.a), _distinct_bytes(gemm.b)
+        bound, work = self.launcher.bound_for(gemm, None), self.work
+        plan, a, b = bound.plan, _distinct_bytes(gemm.a), _distinct_bytes(gemm.b)
         zeroed = sum(count * dtype.itemsize for count, dtype in plan.zeroed_parts)
         encoded, observed, records = (n * dtype.itemsize for n, dtype in plan.other_parts[:3])
         work.gemms += 1
-        work.launches += len(form.launches[True]) - 1
+        work.launches += len(bound.launches[True]) - 1
         work.bytes += 2 * encoded + 4 * zeroed  # written and read; the zeroed are wiped as well
         if plan.tiling.fused:
             work.bytes += 2 * observed + records
@@ -67,7 +69,7 @@ class _CountingDevice(OfflineDevice):
             passes = cdiv(plan.tiles // plan.tiles_m, plan.config.panels)
             work.bytes += a + b
             work.bytes_reread += a * (passes - 1) + encoded * (plan.tiles_m // plan.shape[0] - 1)
-        work.memory = max(work.memory, form.workspace.bytes + self._buffers.ballots.nbytes)
+        work.memory = max(work.memory, bound.workspace.bytes + self._buffers.ballots.nbytes)
 
 
 def _distinct_bytes(x: torch.Tensor) -> int:

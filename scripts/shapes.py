@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from corechecker.records.gemm import Gemm, Ragged
+from corechecker.datatypes.gemm import Gemm, Ragged
 from eval.models import MODELS
 
 MODEL_NAMES = list(MODELS)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import torch
 
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.tiling import Tiling, choose_tiling
 from corechecker.devices import Device, open_device
-from corechecker.records.gemm import Gemm
-from corechecker.records.tiling import Tiling, choose_tiling
 
 REPEATS = 7
 

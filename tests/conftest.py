@@ -1,5 +1,5 @@
-import dataclasses
 import os
+import tempfile
 import threading
 import zlib
 
@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from corechecker.checker import Checker
-from corechecker.devices import INTERPRET, open_device
+from corechecker.devices import open_device
 from tests import skips
 
-INTERPRETED = os.environ.get(INTERPRET) == "1"
-
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# No test, and no process that one starts, sees the user's own list of condemned GPUs.
+_STATE = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = _STATE.name
+os.environ.pop("CORECHECKER_STATE_DIR", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -29,10 +31,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.pluginmanager.register(skips)
-    if config.option.on == "emulator" and (INTERPRETED or torch.cuda.is_available()):
+    if config.option.on == "emulator" and torch.cuda.is_available():
         raise pytest.UsageError(
-            "The emulator replaces the CUDA driver and runs compiled kernels. Unset "
-            f"TRITON_INTERPRET and {INTERPRET}, and hide any GPU with CUDA_VISIBLE_DEVICES=."
+            "The emulator replaces the CUDA driver. Hide the GPU with CUDA_VISIBLE_DEVICES=."
         )
     compiled = config.option.on == "emulator" or torch.cuda.is_available()
     hypothesis.settings.register_profile(
@@ -41,7 +42,7 @@ def pytest_configure(config):
         deadline=None,
         database=None,
         # Most examples compile a variant of their own.
-        max_examples=8 if compiled else 25 if INTERPRETED else 100,
+        max_examples=8 if compiled else 100,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("seeded")
@@ -49,15 +50,16 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "torch_device" in metafunc.fixturenames:
-        present = ["cpu", "cuda"] if torch.cuda.is_available() and not INTERPRETED else ["cpu"]
+        present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
         names = [metafunc.config.option.on] if metafunc.config.option.on else present
         places = [torch.device("cuda:0" if name == "cuda" else "cpu") for name in names]
         metafunc.parametrize("torch_device", places, ids=names)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
 def pytest_collection_modifyitems(config, items):
     """Leaves out the tests that are written for other runs. A skip would hide among real ones."""
-    cpu = "emulator" if config.option.on == "emulator" else "interpreter" if INTERPRETED else None
+    cpu = "emulator" if config.option.on == "emulator" else None
 
     def belongs(item):
         here = {cpu or ("cuda" if skips.is_on_a_gpu(item) else "simulated")}
@@ -66,8 +68,14 @@ def pytest_collection_modifyitems(config, items):
             return False
         return all(here.intersection(mark.args) for mark in item.iter_markers("on"))
 
+    for item in items:
+        if cpu and item.get_closest_marker("slow_to_emulate"):
+            item.add_marker("slow")
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    # The whole jobs go first, or one worker would still be at them when the others are done.
+    items[:] = sorted(
+        filter(belongs, items), key=lambda item: item.path.parent.name != "supervisor"
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +84,7 @@ def emulated(request):
     if request.config.option.on != "emulator":
         yield None
         return
-    from tests.emulator.device import install
+    from tools.emulator.device import install
 
     driver = install()
     driver.reset(zlib.crc32(request.node.name.encode(), request.config.option.schedule))
@@ -114,30 +122,3 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture(scope="session", autouse=INTERPRETED)
-def _quicker_interpreter():
-    """Triton patches its language at every call of a device function. Once a launch will do."""
-    from triton.runtime import interpreter
-
-    patch, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    # Its overflow checks are a third of its time, and report nothing outside debug mode.
-    builder, quiet = interpreter.interpreter_builder, {"sanitize_overflow": False}
-
-    def patch_once(function):
-        if (key := function.__module__.partition(".")[0]) in done:
-            return None
-        done.add(key)
-        return patch(function)
-
-    def launch_afresh(self, *args, **kwargs):
-        done.clear()
-        return launch(self, *args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(interpreter, "_patch_lang", patch_once)
-        patches.setattr(builder, "options", dataclasses.replace(builder.options, **quiet))
-        patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-        yield

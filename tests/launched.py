@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator, PartialState
 
 import corechecker
-from corechecker.checker import listen_to_all
+from corechecker.checker import listen
 from corechecker.faults import Fault, inject
 
 FAULT = Fault(sm=17, bit=28, rank=1)
@@ -71,7 +71,7 @@ class Keeper:
 
 if __name__ == "__main__":
     loop, folder = sys.argv[1:]
-    listen_to_all(keeper := Keeper())
+    listen(keeper := Keeper())
     with contextlib.ExitStack() as faults, contextlib.suppress(corechecker.CorruptionError):
         {"plain": plain, "trainer": trainer}[loop](folder, faults)
     Path(folder, f"{PartialState().process_index}.json").write_text(keeper.report.to_json())

@@ -19,6 +19,7 @@ _CONTEXT.set_forkserver_preload(
         "eval.megatron.gpt",
         "pytest",
         "torch._dynamo",
+        "torch._inductor.compile_fx",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",

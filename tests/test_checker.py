@@ -10,7 +10,7 @@ from torch import nn
 
 import corechecker
 from corechecker import CheckError, CorruptionError
-from corechecker.checker import history, listen, listen_to_all
+from corechecker.checker import history, listen
 from corechecker.devices.simulated import device as simulated
 from corechecker.faults import Fault, inject
 from corechecker.options import Options
@@ -214,15 +214,15 @@ class Recorder:
 
 def test_the_history_says_which_steps_are_in_doubt_whatever_a_listener_does(caplog):
     broken, recorder = Recorder(fails=True), Recorder()
-    listen_to_all(recorder)
+    listen(recorder)
     with corechecker.Checker(nn.Identity(), Options(every=3), first_step=2) as checker:
-        listen(checker, broken)
+        checker._listeners.add(broken)
         for _ in range(4):
             with checker.step():
                 one_gemm()
         with inject(FAULT), pytest.raises(CorruptionError, match="steps 4 to 6"), checker.step():
             one_gemm()
-    assert [(v.step, v.checked, v.last_clean_step) for v in recorder.verdicts] == [
+    assert [(v.step, v.checked, v.report.last_clean_step) for v in recorder.verdicts] == [
         (2, True, 2),
         (3, True, 3),
         (4, False, 3),

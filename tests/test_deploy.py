@@ -1,5 +1,6 @@
-"""deploy/: its linters, and the scripts against stand-ins for Slurm and the GPUs."""
+"""deploy/: its linters, and the scripts against stand-ins for Slurm and the GPUs, and Slurm."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -66,7 +67,9 @@ def test_the_jobs_command_is_one_that_corechecker_takes():
     (container,) = yaml.safe_load(JOB.read_text())["spec"]["template"]["spec"]["containers"]
     assert "command" not in container  # it would replace the image's entrypoint
     program, name, *arguments = container["args"]
-    options = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
+    options = (
+        typer.main.get_command(cli.make_app()).commands[name].make_context(name, arguments).params
+    )
     assert (program, options["as_json"], options["seconds"]) == ("corechecker", True, 60)
 
 
@@ -110,7 +113,9 @@ def test_the_real_scans_verdict_becomes_the_reason(prolog):
 def options_of(words):
     program, name, *arguments = words
     assert program == "corechecker"
-    return typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
+    return (
+        typer.main.get_command(cli.make_app()).commands[name].make_context(name, arguments).params
+    )
 
 
 def test_the_training_job_gets_a_new_pod_only_for_our_status():
@@ -140,6 +145,7 @@ case "$1 $2" in
 "show job") echo "   ReqNodeList=(null) ExcNodeList=$EXCLUDED" ;;
 *) echo "$*" >>told; [[ $1 != requeuehold ]] || kill $PPID ;;
 esac""",
+    "scancel": "",
     "corechecker": 'printf "%s\\n" corechecker "$@" >given; exit "${!SLURMD_NODENAME}"',
 }
 
@@ -170,3 +176,99 @@ def test_the_batch_script_requeues_without_the_node(
     options = options_of((tmp_path / "given").read_text().splitlines())
     assert (options["run_dir"], *options["command"][-2:]) == ("a run", "train.py", "$(a b)")
     assert {"{gpus}", "n1:29400"} < set(options["command"])
+
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+GresTypes=gpu
+StateSaveLocation={0}/state
+SlurmdSpoolDir={0}/spool-%n
+SlurmctldPidFile={0}/slurmctld.pid
+SlurmdPidFile={0}/slurmd-%n.pid
+SlurmdParameters=config_overrides
+ReturnToService=2
+KillWait=60
+NodeName=n[1-3] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7003] CPUs=1 Gres=gpu:8
+PartitionName=all Nodes=n[1-3] Default=YES
+"""
+
+# It runs in namespaces of its own, so nothing else can reach these daemons, and none outlives it.
+CLUSTER = """
+set -e
+ip link set lo up
+ip address add 127.0.0.2/8 dev lo # with 127.0.0.1 alone, getaddrinfo finds no IPv4
+hostname localhost
+for node in n1 n2 n3; do mkdir spool-$node; slurmd -D -N $node 2>$node.log & done
+mkdir state; slurmctld -D 2>slurmctld.log &
+is() { [[ $(squeue -h -t all -j "$1" -o %T) == "$2" ]]; }
+await() { until "$@"; do sleep 0.3; done; }
+await scontrol ping
+
+job=$(sbatch --parsable -o saves.txt "$1" saves)
+await test -e ready-n1 -a -e ready-n2
+scancel "$job"
+await is "$job" CANCELLED
+
+job=$(sbatch --parsable -o fails.txt "$1" fails)
+until is "$job" COMPLETED || is "$job" FAILED; do
+    scontrol update JobId="$job" StartTime=now 2>/dev/null || true # a requeue waits for minutes
+    sleep 1
+done
+scontrol show job "$job" >job.txt
+"""
+
+# Each node has one simulated GPU. The rendezvous is not what is tested, so torchrun is a stand-in.
+ON_A_NODE = {
+    "corechecker": """
+number=${SLURMD_NODENAME#n}
+exec "$PYTHON" -m corechecker run --simulated "$number-$number" "${@:2}"
+""",
+    "torchrun": """
+case ${*: -1}-${SLURM_RESTART_COUNT:-0}-$SLURMD_NODENAME in
+saves-*)
+    trap 'echo TERM >>signals-$SLURMD_NODENAME; sleep 5; touch saved-$SLURMD_NODENAME; exit' TERM
+    touch ready-$SLURMD_NODENAME
+    while :; do sleep 0.2; done ;;
+fails-0-n1) exec sleep 900 ;;
+fails-0-n2) exec "$PYTHON" "$PRETEND" 1 '[{"found": [{"device": "simulated-2", "nodes": 2}]}]' ;;
+*) touch finished-$SLURMD_NODENAME ;;
+esac""",
+}
+
+
+@pytest.mark.slow
+def test_under_slurm_a_cancelled_job_saves_and_a_faulty_node_is_replaced(tmp_path):
+    """It needs root, and Debian's slurmctld, slurmd, slurm-client and iproute2."""
+    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(tmp_path))
+    (tmp_path / "gres.conf").write_text(f"Name=gpu File={tmp_path}/gpu[0-7]\n")
+    for number in range(8):
+        (tmp_path / f"gpu{number}").symlink_to("/dev/null")
+    for name, body in ON_A_NODE.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}:/usr/sbin",
+        "SLURM_CONF": tmp_path / "slurm.conf",
+        "PYTHON": sys.executable,
+        "PYTHONPATH": DEPLOY.parent,
+        "PRETEND": DEPLOY.parent / "tests/supervisor/jobs/pretend.py",
+    }
+    apart = "unshare", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"
+    cluster = [*apart, "bash", "-c", CLUSTER, "cluster", BATCH]
+    subprocess.run(cluster, env=environment, cwd=tmp_path, timeout=400, check=True)
+
+    def nodes(prefix):
+        return sorted(path.name.removeprefix(prefix) for path in tmp_path.glob(f"{prefix}*"))
+
+    assert nodes("saved-") == ["n1", "n2"]
+    assert [(tmp_path / f"signals-{node}").read_text() for node in ("n1", "n2")] == ["TERM\n"] * 2
+    assert "Exit status 75" in (tmp_path / "fails.txt").read_text()
+    assert nodes("finished-") == ["n1", "n3"]
+    told = set((tmp_path / "job.txt").read_text().split())
+    assert {"JobState=COMPLETED", "ExcNodeList=n2", "Restarts=1"} <= told

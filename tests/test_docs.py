@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 import typer
 
-from corechecker.cli import app
+from corechecker.cli import make_app
 from tests.models import tiny, tokens
 from tests.processes import on_ranks
 
@@ -106,7 +106,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_commands_shown_exist_with_their_options():
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(make_app()).commands
     shown = {
         line
         for page in PAGES
@@ -118,3 +118,20 @@ def test_the_commands_shown_exist_with_their_options():
         known = {option for parameter in commands[name].params for option in parameter.opts}
         words = itertools.takewhile("--".__ne__, words)
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known
+
+
+def test_every_option_of_every_command_is_in_the_manual():
+    shown = set(re.findall(r"--[a-z-]+", " ".join(map(text_of, PAGES))))
+    missing = [
+        f"{name} {parameter.opts[0]}"
+        for name, command in typer.main.get_command(make_app()).commands.items()
+        for parameter in command.params
+        if parameter.param_type_name == "option"
+        and not (parameter.hidden or shown & {*parameter.opts, *parameter.secondary_opts})
+    ]
+    assert missing == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = text_of(ROOT / "README.md")
+    assert [name for name in map(name_of, PAGES) if f"]({name})" not in readme] == ["README.md"]

@@ -1,4 +1,4 @@
-"""A short run of the Trainer in which each check finds a fault. It is for `make test-versions`."""
+"""A short run of the Trainer in which each check finds a fault. It is for `make test-matrix`."""
 
 import pytest
 import transformers

@@ -14,7 +14,7 @@ def test_in_its_body(): pytest.importorskip('no_such_library')
 def test_by_a_mark(): pass
 @pytest.mark.gpu
 def test_for_a_gpu(): pytest.skip()
-@pytest.mark.on('interpreter', 'emulator')
+@pytest.mark.on('cuda', 'emulator')
 def test_for_another_device(): 1 / 0
 def test_for_the_emulator(emulator): 1 / 0
 @pytest.mark.on('simulated')

@@ -70,7 +70,7 @@ def stamp_of_i0():
 def test_a_library_takes_and_drops_kernels_again_and_again():
     library, stamp = torch.library.Library("aten", "IMPL"), stamp_of_i0()
     for _ in range(2):
-        torch_private.register(library, torch.ops.aten.i0.default, "CPU", lambda keyset, x: x)
+        torch_private.register(library, torch.ops.aten.i0.default, "CPU", lambda x: x)
         assert torch.zeros(()).i0() == 0
         assert stamp_of_i0()[0] == stamp[0]
         torch_private.unregister(library)
@@ -147,6 +147,17 @@ def test_compiled_modules_are_recognised():
     assert torch_private.is_compiled(module)
 
 
+def test_names_are_those_of_the_model_before_it_was_compiled():
+    model = torch.nn.Sequential(torch.compile(torch.nn.Linear(1, 1, False), backend="eager"))
+    (name,) = dict(torch.compile(model, backend="eager").named_parameters())
+    assert (name == "0.weight", torch_private.uncompiled_name(name)) == (False, "0.weight")
+
+
+def test_a_tensor_made_of_others_is_told_from_a_plain_one():
+    nested = torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged)
+    assert list(map(torch_private.is_wrapper_subclass, (nested, torch.ones(2)))) == [True, False]
+
+
 def test_only_plain_tensors_have_local_data():
     x, seen = torch.ones(2), []
     torch.vmap(lambda row: seen.append(torch_private.local_data(row)) or row)(x)
@@ -196,7 +207,7 @@ def test_a_graphs_warm_up_is_recognised_and_left_to_torch(imported, monkeypatch)
     with corechecker.protect(torch.nn.Identity(), twins=1.0) as checker, checker.step():
         monkeypatch.undo()
         warm_up(lambda: seen.extend([torch_private.in_graph_warmup(), (x @ x).sum().item()]))
-        assert not checker._checks.devices  # opening one allocates its lasting memory
+        assert not checker._judge.checks.devices  # opening one allocates its lasting memory
         seen.append(torch_private.in_graph_warmup())
         x @ x
     assert seen == [True, 512, False]

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from corechecker.records.ledger import Ballot, Vote, merge_late_votes
-from corechecker.records.limit import Grade
+from corechecker.datatypes.ledger import Ballot, Vote, merge_late_votes
+from corechecker.datatypes.limit import Grade
 from corechecker.voting import Tally, rule_on
 
 RIGHT, WRONG, OTHER, FOURTH = 1, 2, 3, 4

@@ -5,20 +5,30 @@ runs: a program's own difference repeats, and a fault's does not.
 """
 
 import contextlib
+import itertools
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from corechecker.checks.coverage import Coverage
+from corechecker.checks.coverage import Sites
 from corechecker.checks.rerun import at_stake, preserved, sealed_off
-from corechecker.checks.snapshots import ARGUMENT, Key, Plan, Recorder, Run, Snapshot, unseen
-from corechecker.intercept.activation_checkpoint import Function
+from corechecker.checks.snapshots import (
+    ARGUMENT,
+    CheckpointRun,
+    Key,
+    Recomputation,
+    Recorder,
+    RunSnapshot,
+    SnapshotPlan,
+    unseen,
+)
+from corechecker.devices.fingerprints import values_of
+from corechecker.distributed import is_distributed
 
 ALWAYS = "it differs in every call"
 CHANGED = "a module has changed"
@@ -37,26 +47,8 @@ class Difference:
     since: list[nn.Module]  # from there to the one whose input does differ
     in_argument: bool
     after_change: bool  # a module's values had changed, with no new version to show it
-    place: Hashable
+    site: Hashable
     call: int
-
-
-class _Held(NamedTuple):
-    """A recomputation that can be run again."""
-
-    forward: Run
-    again: Run
-    function: Function
-    arguments: Sequence[Any]
-
-
-class _Awaited(NamedTuple):
-    """One whose comparison is on its way to the host."""
-
-    held: _Held
-    keys: list[Key]
-    both: Tensor  # each key's two fingerprints
-    arrival: torch.cuda.Event | None
 
 
 Strictly = Callable[[], AbstractContextManager[Recorder]]
@@ -70,21 +62,25 @@ class Memory:
     matched: set[Hashable] = field(default_factory=set)
     stood_down: set[Hashable] = field(default_factory=set)
     differing: set[Hashable] = field(default_factory=set)
-    """The places where the last step had the program's own differences. They need no rerun."""
+    """The sites where the last step had the program's own differences. They need no rerun."""
 
-    plan: Plan | None = None
+    plan: SnapshotPlan | None = None
 
 
 class RecomputeCheck:
     """For one step."""
 
-    def __init__(
-        self, model: nn.Module, memory: Memory, on_gpu: bool, may_rerun: Callable[[], bool]
-    ) -> None:
-        self._model, self._memory, self._may_rerun = model, memory, may_rerun
-        self.recorder = Recorder(model, memory.plan, on_gpu, self._await)
-        self._awaited: deque[_Awaited] = deque()
-        self._held: dict[Hashable, tuple[_Held, Key]] = {}  # the first to differ at each place
+    def __init__(self, model: nn.Module, memory: Memory, on_gpu: bool, is_on: bool) -> None:
+        self._model, self._memory, self.is_on = model, memory, is_on
+        self.may_rerun = not is_distributed()
+        """Whether this rank can run a layer by itself. A sharded one needs its partners."""
+
+        self.recorder = Recorder(model, memory.plan, on_gpu)
+        self.recorder.on_recomputation = self._await
+        self._awaited: deque[tuple[Recomputation, Tensor, torch.cuda.Event | None]] = deque()
+        """Each with its fingerprints, on their way to the host."""
+
+        self._held: dict[Hashable, tuple[Recomputation, Key]] = {}  # each site's first to differ
         self._lock = threading.RLock()
         self._feeding: set[Key] = set()  # a snapshot that was compared comes from each of these
         self._ends: set[Key] = set()  # and none from these
@@ -92,55 +88,52 @@ class RecomputeCheck:
         self.reasons: Counter[str] = Counter()
         """Why it stood down, and how often."""
 
-    def conclude(
-        self, coverage: Coverage, strictly: Strictly | None
-    ) -> tuple[list[Difference], bool]:
-        """The differences that are findings, and whether it stood down at a new place.
+    def conclude(self, sites: Sites, strictly: Strictly | None) -> tuple[list[Difference], bool]:
+        """The differences that are findings, and whether it stood down at a new site.
 
         ``strictly`` gives a recorder under which to run functions again, if they may be.
         """
+        if not self.recorder.calls:
+            self._memory.differing = set()
+            return [], False
         pairs = [(runs[0], again) for runs in self.recorder.calls for again in runs[1:]]
         equal = _compare(pairs)
         firsts = (self._first_difference(*p, same) for p, same in zip(pairs, equal, strict=True))
         found = [difference for difference in firsts if difference is not None]
-        calls: Counter[tuple[str, int]] = Counter()
-        covered: Counter[tuple[str, int]] = Counter()
-        for run in (run for runs in self.recorder.calls for run in runs):
-            calls.update(run.calls)
-            covered.update(run.covered)
-        for check, counts in (("recompute", covered), ("unchecked", calls - covered)):
-            for call, count in counts.items():
-                coverage.add(check, *call, count)
-        self._take_arrivals(wait=True)
-        memory, by_place = self._memory, dict[Hashable, list[Difference]]()
+        for run in itertools.chain(*self.recorder.calls):
+            for call, count in Counter(run.calls).items():
+                sites["recompute", *call] += run.covered[call]
+                sites["unchecked", *call] += count - run.covered[call]
+        self._take_arrivals()  # all of them, since the comparison has waited for the devices
+        memory, by_site = self._memory, dict[Hashable, list[Difference]]()
         for difference in found:
             if not difference.in_argument:
-                by_place.setdefault(difference.place, []).append(difference)
-        own = {place for place, alike in by_place.items() if self._is_own(alike, strictly)}
+                by_site.setdefault(difference.site, []).append(difference)
+        own = {site for site, alike in by_site.items() if self._is_own(alike, strictly)}
         self._held.clear()  # the step may outlive its end, in a traceback
-        excused = [difference for place in own for difference in by_place[place]]
+        excused = [difference for site in own for difference in by_site[site]]
         self.reasons.update(CHANGED if d.after_change else ALWAYS for d in excused)
-        new = {d.place for d in excused if not d.after_change} - memory.stood_down
+        new = {d.site for d in excused if not d.after_change} - memory.stood_down
         memory.stood_down |= new
         memory.differing = own
-        unexplained = [d for d in found if d.in_argument or d.place not in own]
+        unexplained = [d for d in found if d.in_argument or d.site not in own]
         if unexplained or self._must_learn:
-            memory.plan = None  # all fingerprints place a fault more closely, too
+            memory.plan = None  # all fingerprints locate a fault more closely, too
         elif memory.plan is None and pairs:
             taken = {key for pair in pairs for run in pair for key in run.snapshots}
             spare = self._feeding - self._ends, self.recorder.absent - taken
-            memory.plan = Plan(*(set(filter(_may_be_left_out, keys)) for keys in spare))
-        memory.used |= bool(self.recorder.calls)
+            memory.plan = SnapshotPlan(*(set(filter(_may_be_left_out, keys)) for keys in spare))
+        memory.used = True
         return unexplained, bool(new)
 
     def _is_own(self, alike: Sequence[Difference], strictly: Strictly | None) -> bool:
-        """Whether the differences at one place are the program's doing."""
-        memory, place = self._memory, alike[0].place
+        """Whether the differences at one site are the program's doing."""
+        memory, site = self._memory, alike[0].site
         changed = all(difference.after_change for difference in alike)
-        if place in memory.differing:
+        if site in memory.differing:
             return True
-        if strictly is not None and place in self._held:
-            held, key = self._held[place]
+        if strictly is not None and site in self._held:
+            held, key = self._held[site]
             # Out of memory, a collective, or a function that works only in its time.
             with contextlib.suppress(Exception), strictly() as recorder:
                 bits = self._rerun(recorder, held, key)
@@ -149,21 +142,21 @@ class RecomputeCheck:
                 # A module's earlier values are gone, so the forward run may have been right too.
                 return changed and bits != _bits(held.forward, key)
         # With no rerun, only other calls can show that it repeats.
-        always = len({difference.call for difference in alike}) > 1 and place not in memory.matched
-        return changed or always or place in memory.stood_down
+        always = len({difference.call for difference in alike}) > 1 and site not in memory.matched
+        return changed or always or site in memory.stood_down
 
-    def _rerun(self, recorder: Recorder, held: _Held, key: Key) -> int | None:
+    def _rerun(self, recorder: Recorder, held: Recomputation, key: Key) -> int | None:
         """The snapshot's fingerprint if it is the same in all reruns, and otherwise None."""
         forward, again, function, arguments = held
         modules = at_stake(self._model, forward.entered)
         starts = forward.starts()
-        recorder.plan = Plan(forward.snapshots.keys() - {key}, self.recorder.plan.absent)
+        recorder.plan = SnapshotPlan(forward.snapshots.keys() - {key}, self.recorder.plan.absent)
         seen = set()
         with preserved(modules, starts):
             for turn in range(RERUNS):
                 for generator, state in starts.items():
                     generator.set_state(state)
-                runs: list[Run] = []
+                runs: list[CheckpointRun] = []
                 with (
                     (again if turn % 2 else forward).conditions.again(arguments) as copies,
                     sealed_off(filling=(-2.0) ** turn),
@@ -171,53 +164,45 @@ class RecomputeCheck:
                 ):
                     finished(function(*copies))
                 seen.add(_bits(runs[0], key))
-                # If it ends elsewhere, the forward run shared its numbers with another thread.
+                # If it ends elsewhere, the forward run drew in turns with another thread.
                 drew_alike = torch.equal(runs[0].draws_after[-1], forward.draws_after[-1])
                 if len(seen) > 1 or (forward.has_drawn and not drew_alike):
                     return None
         return seen.pop()
 
-    def _await(
-        self, forward: Run, again: Run, function: Function, arguments: Sequence[Any]
-    ) -> None:
+    def _await(self, held: Recomputation) -> None:
         """Keeps a recomputation until the host learns, without waiting, whether it differed."""
-        prints = _comparable(forward, again)
-        if not self._may_rerun() or len({one.device for one, _ in prints.values()}) != 1:
+        prints = [x for pair in _comparable(held.forward, held.again).values() for x in pair]
+        if not self.may_rerun or len({x.device for x in prints}) != 1:
             return
         with unseen():
-            both = torch.stack([x for pair in prints.values() for x in pair])
-            arrival = None
+            both, arrival = torch.stack(prints), None
             if both.is_cuda:
                 stream = torch.cuda.current_stream(both.device)
                 both, arrival = both.to("cpu", non_blocking=True), stream.record_event()
-            held = _Held(forward, again, function, arguments)
-            self._awaited.append(_Awaited(held, list(prints), both, arrival))
-            self._take_arrivals(wait=False)
+            self._awaited.append((held, both, arrival))
+            self._take_arrivals()
 
-    def _take_arrivals(self, *, wait: bool) -> None:
+    def _take_arrivals(self) -> None:
         with self._lock:
             while self._awaited:
-                held, keys, both, arrival = self._awaited[0]
+                held, both, arrival = self._awaited[0]
                 if arrival is not None and not arrival.query():
-                    if not wait:
-                        return
-                    arrival.synchronize()
+                    return
                 self._awaited.popleft()
-                bits = both.tolist()
-                if differing := {k for i, k in enumerate(keys) if bits[2 * i] != bits[2 * i + 1]}:
-                    self._hold(held, differing)
+                if (bits := both.tolist())[::2] != bits[1::2]:
+                    self._hold(held, iter(bits))
 
-    def _hold(self, held: _Held, differing: set[Key]) -> None:
-        for key, original, _, excuse in _aligned(held.forward, held.again):
-            if key in differing:
-                assert original.taken is not None
-                place = original.taken.place
-                if not (excuse or key[0] == ARGUMENT or place in self._memory.differing):
-                    self._held.setdefault(place, (held, key))
+    def _hold(self, held: Recomputation, bits: Iterator[int]) -> None:
+        for key, original, snapshot, excuse in _aligned(held.forward, held.again):
+            if original.taken and snapshot.taken and next(bits) != next(bits):
+                site = original.taken.site
+                if not (excuse or key[0] == ARGUMENT or site in self._memory.differing):
+                    self._held.setdefault(site, (held, key))
                 return
 
     def _first_difference(
-        self, forward: Run, again: Run, equal: Mapping[Key, bool]
+        self, forward: CheckpointRun, again: CheckpointRun, equal: Mapping[Key, bool]
     ) -> Difference | None:
         """Also notes the calls whose errors would have been findings, and what feeds what."""
         if not equal:
@@ -231,7 +216,7 @@ class RecomputeCheck:
             if first is None or second is None:
                 unproven = unproven or snapshot
             elif equal[key]:
-                self._memory.matched.add(first.place)
+                self._memory.matched.add(first.site)
                 if not excuse:
                     last, unproven = (original.calls, snapshot.calls), None
                     feeding.update(second.sources)
@@ -249,12 +234,12 @@ class RecomputeCheck:
                     modules = again.entered[:end] or [self._model]
                     synced = map(self.recorder.weights.may_have_changed, modules)
                     difference = Difference(
-                        device=second.form[2],
+                        device=second.metadata[2],
                         before=again.entered[: max(start, 1)],
                         since=again.entered[start:end],
                         in_argument=in_argument,
                         after_change=changed or any(synced),
-                        place=first.place,
+                        site=first.site,
                         call=id(forward),
                     )
                 break
@@ -276,17 +261,19 @@ def _may_be_left_out(key: Key) -> bool:
     return isinstance(name[0] if isinstance(name, tuple) else name, int)
 
 
-def _comparable(forward: Run, again: Run) -> dict[Key, tuple[Tensor, Tensor]]:
-    """The fingerprints of the snapshots that both runs took, in the same form."""
+def _comparable(forward: CheckpointRun, again: CheckpointRun) -> dict[Key, tuple[Tensor, Tensor]]:
+    """The fingerprints of the snapshots that both runs took, of like tensors."""
     prints = {}
     for key, snapshot in again.snapshots.items():
         if (second := snapshot.taken) and (original := forward.snapshots.get(key)):  # noqa: SIM102
-            if (first := original.taken) and first.form == second.form:
+            if (first := original.taken) and first.metadata == second.metadata:
                 prints[key] = first.fingerprint, second.fingerprint
     return prints
 
 
-def _aligned(forward: Run, again: Run) -> list[tuple[Key, Snapshot, Snapshot, str | None]]:
+def _aligned(
+    forward: CheckpointRun, again: CheckpointRun
+) -> list[tuple[Key, RunSnapshot, RunSnapshot, str | None]]:
     """The snapshots that both runs have, each with the reason why it may differ, if any."""
     aligned, excuse, has_drawn = [], None, forward.has_drawn
     if not any(all(map(torch.equal, forward.draws, x)) for x in (again.draws, forward.draws_after)):
@@ -294,7 +281,7 @@ def _aligned(forward: Run, again: Run) -> list[tuple[Key, Snapshot, Snapshot, st
     for key, snapshot in again.snapshots.items():
         if (original := forward.snapshots.get(key)) is None:
             continue
-        if original.taken and snapshot.taken and original.taken.form != snapshot.taken.form:
+        if original.taken and snapshot.taken and original.taken.metadata != snapshot.taken.metadata:
             continue
         first, second = original.taken, snapshot.taken
         if has_drawn and first and second and not torch.equal(first.draws, second.draws):
@@ -309,13 +296,13 @@ def _aligned(forward: Run, again: Run) -> list[tuple[Key, Snapshot, Snapshot, st
     return aligned
 
 
-def _bits(run: Run, key: Key) -> int:
+def _bits(run: CheckpointRun, key: Key) -> int:
     taken = run.snapshots[key].taken
     assert taken is not None
     return int(taken.fingerprint)
 
 
-def _has_changed(one: Snapshot, other: Snapshot) -> bool:
+def _has_changed(one: RunSnapshot, other: RunSnapshot) -> bool:
     first, second = ([int(x) for _, x in each.buffers if x is not None] for each in (one, other))
     return one.scalars != other.scalars or first != second
 
@@ -329,17 +316,11 @@ def _is_rounded(before: Tensor | None, after: Tensor | None) -> bool:
     return bool(most and 2 * (before - after).norm() < before.norm())
 
 
-def _compare(pairs: Sequence[tuple[Run, Run]]) -> list[dict[Key, bool]]:
+def _compare(pairs: Sequence[tuple[CheckpointRun, CheckpointRun]]) -> list[dict[Key, bool]]:
     """Whether each snapshot that both runs of a pair took is equal, with one transfer a device."""
-    equal: list[dict[Key, bool]] = [{} for _ in pairs]
-    by_device: dict[torch.device, dict[tuple[int, Key], tuple[Tensor, Tensor]]] = {}
-    for index, pair in enumerate(pairs):
-        for key, both in _comparable(*pair).items():
-            by_device.setdefault(both[0].device, {})[index, key] = both
-    for device, snapshots in by_device.items():
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # they may come from any stream
-        ones, others = (torch.stack(side) for side in zip(*snapshots.values(), strict=True))
-        for (index, key), same in zip(snapshots, (ones == others).tolist(), strict=True):
-            equal[index][key] = same
-    return equal
+    prints = [_comparable(*pair) for pair in pairs]
+    flat = [x for each in prints for both in each.values() for x in both]
+    for gpu in {x.device for x in flat if x.is_cuda}:
+        torch.cuda.synchronize(gpu)  # they may come from any stream
+    bits = iter(values_of(flat))
+    return [{key: next(bits) == next(bits) for key in each} for each in prints]

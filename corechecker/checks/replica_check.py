@@ -4,11 +4,12 @@ All of it is said in the verdict's group. A replica group only tells who should 
 no order of collectives across groups can go wrong.
 """
 
+import contextlib
 import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from corechecker.checks.replicas import PARAMETERS, Finder, Replicated, Supply, local_parts
-from corechecker.devices.fingerprints import fingerprint
+from corechecker.checks.replicas import PARAMETERS, ReplicaFinder, Replicated, Supply, local_parts
+from corechecker.devices.fingerprints import fingerprint, values_of
 from corechecker.distributed import Peers, this_rank
 
 _LOG = logging.getLogger("corechecker")
@@ -27,7 +28,7 @@ MOST_REFERENCES = 16
 """The ranks that send a fingerprint for each tensor, so that findings can name the tensor."""
 
 
-class Row(NamedTuple):
+class ReplicaDigest(NamedTuple):
     """What a rank sends about one set of tensors."""
 
     key: int
@@ -38,11 +39,11 @@ class Row(NamedTuple):
     """Differs between ranks that are known not to be exact copies."""
 
 
-class Suspect(NamedTuple):
-    place: int
+class SuspectRank(NamedTuple):
+    group_rank: int
     key: int
     reference: int
-    """The place of a rank that holds something else."""
+    """In the group, a rank that holds something else."""
 
     tied_with: tuple[int, ...] | None
 
@@ -56,9 +57,8 @@ class Mismatch(NamedTuple):
     tied_with: tuple[int, ...] | None
 
 
-@dataclass(frozen=True)
-class _Held:
-    row: Row
+class _ReplicaSet(NamedTuple):
+    row: ReplicaDigest
     kind: str
     devices: dict[str, torch.device]
     fingerprints: list[int]
@@ -78,9 +78,9 @@ class ReplicaCheck:
         self._every = every
         self._started, self._last = False, first_step
         self._has_said = False
-        self.finder = Finder()
+        self.finder = ReplicaFinder()
         self._origins: dict[int, int] = {}
-        self._held: list[_Held] = []
+        self._held: list[_ReplicaSet] = []
 
     @property
     def has_replicas(self) -> bool:
@@ -122,11 +122,12 @@ class ReplicaCheck:
         """All ranks call it together, with the largest of their ``sets``."""
         held, self._last = {each.row.key: each for each in self._held}, step
         mine = [value for each in held.values() for value in each.row]
-        width = len(Row._fields)
+        width = len(ReplicaDigest._fields)
         table = peers.gather(mine + [0] * (sets * width - len(mine)))
-        rows = [[Row(*flat[i : i + width]) for i in range(0, len(flat), width)] for flat in table]
+        starts = range(0, sets * width, width)
+        rows = [[ReplicaDigest(*flat[i : i + width]) for i in starts] for flat in table]
         comparison, suspects = judge(rows)
-        if comparison.excused and not self._has_said and peers.place == 0:
+        if comparison.excused and not self._has_said and peers.group_rank == 0:
             self._has_said = True
             _LOG.warning(
                 "corechecker cannot compare some replicas: they differed in the first step "
@@ -138,12 +139,16 @@ class ReplicaCheck:
         references = list(dict.fromkeys(s.reference for s in suspects))[:MOST_REFERENCES]
         said = json.dumps({key: each.fingerprints for key, each in held.items()}).encode()
         lengths = peers.gather([len(said)])
-        heard = peers.all_gather_bytes(said, {place: lengths[place][0] for place in references})
-        for suspect in suspects:
-            if suspect.place == peers.place:
-                theirs = _read(heard.get(suspect.reference, b"")).get(str(suspect.key), [])
-                tied = suspect.tied_with and tuple(peers.ranks[p] for p in suspect.tied_with)
-                comparison.own.append(_mismatch(held[suspect.key], theirs, tied))
+        heard = peers.all_gather_bytes(said, {rank: lengths[rank][0] for rank in references})
+        for suspect in (each for each in suspects if each.group_rank == peers.group_rank):
+            own, name = held[suspect.key], None
+            with contextlib.suppress(KeyError, ValueError):  # the finding then only lacks the name
+                theirs = json.loads(heard[suspect.reference])[str(suspect.key)]
+                pairs = zip(own.devices, own.fingerprints, theirs, strict=False)
+                name = next((each for each, mine, other in pairs if mine != other), None)
+            tied = suspect.tied_with and tuple(peers.ranks[p] for p in suspect.tied_with)
+            device = own.devices[name or next(iter(own.devices))]
+            comparison.own.append(Mismatch(own.kind, name, device, tied))
         return comparison
 
     def forget(self) -> None:
@@ -154,9 +159,9 @@ class ReplicaCheck:
         self.finder.close()
         self.supplies = []
 
-    def _hold(self, group: int, sets: Sequence[Replicated]) -> Iterator[_Held]:
+    def _hold(self, group: int, sets: Sequence[Replicated]) -> Iterator[_ReplicaSet]:
         parts = [local_parts(replicated.tensors) for replicated in sets]
-        prints = [_fingerprints(list(tensors.values())) for tensors in parts]
+        prints = [values_of(list(map(fingerprint, tensors.values()))) for tensors in parts]
         first = [own for each, own in zip(sets, prints, strict=True) if each.kind == PARAMETERS]
         origin = self._origins.setdefault(group, _digest(first))
         seen: Counter[int] = Counter()
@@ -166,32 +171,26 @@ class ReplicaCheck:
             layout = [(name, tuple(t.shape), t.dtype) for name, t in tensors.items()]
             key = _digest((group, replicated.kind, layout))
             seen[key] += 1  # two models may be built alike
-            row = Row(
+            row = ReplicaDigest(
                 key=_digest((key, seen[key])) | 1,
                 digest=_digest(own),
                 origin=this_rank() if replicated.may_drift else origin,
             )
-            yield _Held(row, replicated.kind, {n: t.device for n, t in tensors.items()}, own)
+            yield _ReplicaSet(row, replicated.kind, {n: t.device for n, t in tensors.items()}, own)
 
 
-def _mismatch(held: _Held, theirs: Sequence[int], tied_with: tuple[int, ...] | None) -> Mismatch:
-    pairs = zip(held.devices, held.fingerprints, theirs, strict=False)
-    name = next((name for name, mine, other in pairs if mine != other), None)
-    return Mismatch(held.kind, name, held.devices[name or next(iter(held.devices))], tied_with)
-
-
-def judge(rows: Sequence[Sequence[Row]]) -> tuple[Comparison, list[Suspect]]:
-    """From every rank's rows, by its place, to the ranks that differ."""
-    by_key: dict[int, dict[int, Row]] = {}
-    for place, own in enumerate(rows):
+def judge(rows: Sequence[Sequence[ReplicaDigest]]) -> tuple[Comparison, list[SuspectRank]]:
+    """From every rank's rows, in the order of the group, to the ranks that differ."""
+    by_key: dict[int, dict[int, ReplicaDigest]] = {}
+    for rank, own in enumerate(rows):
         for row in own:
             if row.key:
-                by_key.setdefault(row.key, {})[place] = row
+                by_key.setdefault(row.key, {})[rank] = row
     comparison, suspects = Comparison(), []
     for key, replicas in by_key.items():
         sides: dict[int, list[int]] = {}
-        for place, row in replicas.items():
-            sides.setdefault(row.digest, []).append(place)
+        for rank, row in replicas.items():
+            sides.setdefault(row.digest, []).append(rank)
         if len(sides) > 1 and len({row.origin for row in replicas.values()}) > 1:
             comparison.excused = True
         elif len(replicas) > 1:
@@ -201,36 +200,19 @@ def judge(rows: Sequence[Sequence[Row]]) -> tuple[Comparison, list[Suspect]]:
     return comparison, suspects
 
 
-def _suspects(key: int, sides: Sequence[Sequence[int]]) -> list[Suspect]:
+def _suspects(key: int, sides: Sequence[Sequence[int]]) -> list[SuspectRank]:
     """A rank is odd if it stands alone against the only ranks that agree.
 
     Two that share a wrong value got it from a collective, and a third may have computed that.
     """
     if len(sides[0]) > 1 and all(len(side) == 1 for side in sides[1:]):
-        return [Suspect(side[0], key, sides[0][0], None) for side in sides[1:]]
+        return [SuspectRank(side[0], key, sides[0][0], None) for side in sides[1:]]
     sides = [side[:MOST_TIED] for side in sides[:MOST_TIED]]
     suspects = []
     for side in sides:
-        others = [place for other in sides if other is not side for place in other]
-        suspects += [Suspect(p, key, others[0], tuple(others[:MOST_TIED])) for p in side]
+        others = [rank for other in sides if other is not side for rank in other]
+        suspects += [SuspectRank(p, key, others[0], tuple(others[:MOST_TIED])) for p in side]
     return suspects
-
-
-def _fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Waits once for each device."""
-    values: dict[int, int] = {}
-    for device in dict.fromkeys(tensor.device for tensor in tensors):
-        here = {i: fingerprint(t) for i, t in enumerate(tensors) if t.device == device}
-        values.update(zip(here, torch.stack(list(here.values())).tolist(), strict=True))
-    return [values[index] for index in range(len(tensors))]
-
-
-def _read(said: bytes) -> Mapping[str, list[int]]:
-    """Without it a finding only lacks the tensor's name."""
-    try:
-        return dict(json.loads(said))
-    except ValueError:
-        return {}
 
 
 def _digest(value: object) -> int:

@@ -2,9 +2,9 @@
 
 import re
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -34,14 +34,12 @@ class Replicated:
 Supply = Callable[[], Iterable[Replicated]]
 
 
-class Finder:
+class ReplicaFinder:
     """Finds the replicas of DDP and of DTensors, and their optimizers."""
 
     def __init__(self) -> None:
-        self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, bool]
-        self._wrappers = weakref.WeakKeyDictionary()  # to whether its replicas may drift
-        self._optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None]
-        self._optimizers = weakref.WeakKeyDictionary()
+        self._wrappers = WeakKeyDictionary[DistributedDataParallel, bool]()  # True if it may drift
+        self._optimizers = WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._hook: RemovableHandle | None = None
 
     def notice(self, modules: Iterable[nn.Module]) -> None:
@@ -70,11 +68,8 @@ class Finder:
                 for module in owner.modules()
                 if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm
             }
-            named = {
-                known[id(p)].replace("_orig_mod.", ""): p
-                for p in parameters
-                if id(p) not in rescaled
-            }
+            kept = (p for p in parameters if id(p) not in rescaled)
+            named = {torch_private.uncompiled_name(known[id(p)]): p for p in kept}
             yield Replicated(tensors=named, group=group, may_drift=may_drift)
             state = {
                 f"{name}.{key}": value
@@ -150,6 +145,6 @@ def local_parts(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if hasattr(part, "to_local"):
             part = part.to_local()
         dense = part.layout == torch.strided and not (part.is_meta or part.is_quantized)
-        if dense and part.numel() and not hasattr(part, "__tensor_flatten__"):
+        if dense and part.numel() and not torch_private.is_wrapper_subclass(part):
             parts[name] = part
     return parts

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from corechecker import torch_private
+from corechecker.datatypes.op_call import tensors_in
 from corechecker.distributed import is_distributed
 from corechecker.intercept.overrides import on_this_thread
 from corechecker.intercept.threads import is_alone
-from corechecker.records.op_call import tensors_in
 
 _ALLOCATIONS = ("aten::empty.memory_format", "aten::empty_strided")
 

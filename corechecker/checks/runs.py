@@ -6,14 +6,13 @@ are written once, at the end. A call that cannot take copies is watched instead.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from corechecker.datatypes.op_call import RerunSpec, bits_of, span_of, swapped, unbroadcast
 from corechecker.intercept.threads import is_alone
-from corechecker.records.op_call import RerunSpec, bits_of, swapped
 
 _PIECE = 2**20
 
@@ -28,8 +27,7 @@ class Runs:
         self._targets = spec.written if spec.on else ()
         if spec.on is not None:
             placements, spec = spec.placements, spec.on(self._copy_of)
-            if spec.placements != placements:
-                spec = replace(spec, placements=placements)
+            spec.placements = placements
         self.spec, self._first, self.disputed = spec, True, False
         self._before = {id(x): (x, x.clone()) for x in spec.written if x.numel()}
         self._saw_a_write = spec.watch and spec.watch()
@@ -110,12 +108,8 @@ def _copy(x: Tensor) -> Tensor:
     if x.is_contiguous() and not lead:
         copy = x.clone()
     else:
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
-        )
-        copy = x.new_empty(lead + span).as_strided(x.shape, x.stride(), lead)
-        once = tuple(slice(None if stride else 1) for stride in x.stride())
-        copy[once].copy_(x[once])
+        copy = x.new_empty(lead + span_of(x)).as_strided(x.shape, x.stride(), lead)
+        unbroadcast(copy).copy_(unbroadcast(x))
     vars(copy).update(vars(x))
     return copy.requires_grad_() if x.requires_grad else copy
 

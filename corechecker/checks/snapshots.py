@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from corechecker import torch_private
 from corechecker.checks.rerun import Conditions
 from corechecker.checks.weights import Weights
+from corechecker.datatypes.op_call import default_generator, tensors_in, version_of
 from corechecker.devices.fingerprints import fingerprint
-from corechecker.intercept.activation_checkpoint import Function, Observer
+from corechecker.intercept.hooks import Function, Observer
 from corechecker.intercept.overrides import bypassed
 from corechecker.intercept.threads import is_alone
-from corechecker.records.op_call import default_generator, tensors_in, version_of
 
 ARGUMENT, RESULT = "argument", "result"
 
@@ -42,7 +42,7 @@ Key = tuple[Hashable, int]
 """What a snapshot is of, and how many such the run has had before."""
 
 
-class Plan(NamedTuple):
+class SnapshotPlan(NamedTuple):
     """What a step has learnt for later ones."""
 
     left_out: Set[Key]  # they need no fingerprint
@@ -53,15 +53,15 @@ class Taken(NamedTuple):
     """The part of a snapshot that is not there if it is left out."""
 
     fingerprint: Tensor
-    form: tuple[torch.Size, torch.dtype, torch.device]  # only like forms can be compared
-    place: tuple[object, ...]  # what like snapshots of like checkpoints have in common
+    metadata: tuple[torch.Size, torch.dtype, torch.device]  # it must be equal for a comparison
+    site: tuple[object, ...]  # what like snapshots of like checkpoints have in common
     sources: Sequence[Key]  # while learning: the nearest earlier snapshots that feed it
     sample: Tensor | None  # of an argument
     draws: Tensor  # the state of its device's generator
 
 
 @dataclass(slots=True)
-class Snapshot:
+class RunSnapshot:
     taken: Taken | None
     entered: int  # how many modules were entered before
     products: int  # a hash of the matrix ops that came before
@@ -75,12 +75,12 @@ class Snapshot:
 
 
 @dataclass
-class Run:
-    outer: tuple["Run", ...]
+class CheckpointRun:
+    outer: tuple["CheckpointRun", ...]
     """For a forward run inside other checkpoints' runs, those: they get the snapshots too."""
 
     conditions: Conditions
-    snapshots: dict[Key, Snapshot] = field(default_factory=dict)
+    snapshots: dict[Key, RunSnapshot] = field(default_factory=dict)
     calls: list[tuple[str, int]] = field(default_factory=list)
     """The op and the FLOPs of each call that no other check covers."""
 
@@ -126,39 +126,42 @@ class Run:
         return sources
 
 
-Recomputed = Callable[[Run, Run, Function, Sequence[Any]], None]
-"""Is told of a forward run and its recomputation, with the function and its arguments."""
+class Recomputation(NamedTuple):
+    """With all that it takes to run it again."""
+
+    forward: CheckpointRun
+    again: CheckpointRun
+    function: Function
+    arguments: Sequence[Any]
 
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.runs: list[Run] = []
-        self.current: tuple[Run, ...] = ()  # the innermost, and its outer ones
+        self.runs: list[CheckpointRun] = []
+        self.current: tuple[CheckpointRun, ...] = ()  # the innermost, and its outer ones
         self.last: tuple[Tensor, int, Tensor] | None = None  # with version and fingerprint
 
 
 class Recorder:
     """For one step."""
 
-    def __init__(
-        self, model: nn.Module, plan: Plan | None, on_gpu: bool, recomputed: Recomputed
-    ) -> None:
+    def __init__(self, model: nn.Module, plan: SnapshotPlan | None, on_gpu: bool) -> None:
         """Without a ``plan``, it takes all snapshots and notes their sources."""
-        self._model, self._on_gpu, self._recomputed = model, on_gpu, recomputed
+        self._model, self._on_gpu = model, on_gpu
+        self.on_recomputation: Callable[[Recomputation], None] = lambda each: None
         self._is_learning = plan is None
-        self.plan = plan or Plan(set(), set())
-        self.calls: list[list[Run]] = []
+        self.plan = plan or SnapshotPlan(set(), set())
+        self.calls: list[list[CheckpointRun]] = []
         """The runs of each checkpointed call, the forward run first."""
 
         self.absent: set[Key] = set()
         self.running, self._open = 0, True
         self._stack, self._lock = _Stack(), threading.RLock()
-        self._may_hook: bool | None = None
         with unseen():
             self.weights = Weights(model)
 
     def observe(self) -> Observer:
-        runs: list[Run] = []
+        runs: list[CheckpointRun] = []
         self.calls.append(runs)
         return functools.partial(self.run, runs)
 
@@ -197,7 +200,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def run(
-        self, runs: list[Run], given: Sequence[Any], function: Function | None
+        self, runs: list[CheckpointRun], given: Sequence[Any], function: Function | None
     ) -> Iterator[Callable[[Any], None]]:
         """With ``runs`` filled in, an Observer."""
         capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
@@ -207,12 +210,13 @@ class Recorder:
         arguments = tensors_in(given)
         conditions = Conditions.now(arguments, self._on_gpu)
         outer = () if runs else self._stack.current
-        run = Run(outer, conditions, is_selective=torch_private.under_dispatch_mode())
+        run = CheckpointRun(outer, conditions, is_selective=torch_private.under_dispatch_mode())
         run.edges = {} if runs and self._is_learning else None
         runs.append(run)
         gpus = dict.fromkeys(x.device for x in arguments if x.is_cuda)
         run.generators = [torch.default_generator, *map(default_generator, gpus)]
-        run.draws = [generator.get_state() for generator in run.generators]
+        # A function that takes gradients itself is recomputed before its forward run has ended.
+        run.draws = run.draws_after = [generator.get_state() for generator in run.generators]
         versions = list(map(version_of, arguments))
         self._stack.last = None  # memory may have changed, whatever the version says
         for argument in arguments:
@@ -222,41 +226,34 @@ class Recorder:
             for tensor in tensors_in(result):
                 self._snapshot(run, RESULT, tensor)
 
-        self._enter(run)
+        self._set_runs([*self._stack.runs, run])
         try:
             yield finished
         finally:
-            self._leave(run)
-            run.edges = None  # the graph holds activations
-            if len(runs) == 1:
+            self._set_runs([other for other in self._stack.runs if other is not run])
+            run.edges = self._stack.last = None  # the graph holds activations
+            if run is runs[0]:
                 run.draws_after = [generator.get_state() for generator in run.generators]
                 run.changed_arguments = versions != list(map(version_of, arguments))
             elif function is not None:
-                self._recomputed(runs[0], run, function, given)
+                self.on_recomputation(Recomputation(runs[0], run, function, given))
 
-    def _enter(self, run: Run) -> None:
-        self._stack.runs.append(run)
-        self._stack.current = run, *run.outer
-        if self._may_hook is None:
-            # A global hook would make torch.compile warn, and compile again.
-            self._may_hook = not any(
-                map(torch_private.is_compiled, torch_private.all_modules(self._model))
-            )
+    def _set_runs(self, runs: list[CheckpointRun]) -> None:
+        """Those that this thread is in. Modules are seen while any thread is in one."""
+        stack, more = self._stack, len(runs) - len(self._stack.runs)
+        stack.runs, stack.current = runs, (runs[-1], *runs[-1].outer) if runs else ()
         with self._lock:
-            self.running += 1
-            if self._may_hook:
+            self.running += more
+            if not self.running:
+                self._unhook()
+            elif more > 0 and self._may_hook:
                 _HOOKED[:] = [self]
                 torch_private.set_global_pre_hook(_entering)
 
-    def _leave(self, run: Run) -> None:
-        stack = self._stack
-        stack.runs[:] = [other for other in stack.runs if other is not run]
-        stack.current = (stack.runs[-1], *stack.runs[-1].outer) if stack.runs else ()
-        stack.last = None
-        with self._lock:
-            self.running -= 1
-            if not self.running:
-                self._unhook()
+    @functools.cached_property
+    def _may_hook(self) -> bool:
+        """A global hook would make torch.compile warn, and compile again."""
+        return not any(map(torch_private.is_compiled, torch_private.all_modules(self._model)))
 
     def _unhook(self) -> None:
         if self in _HOOKED:
@@ -265,12 +262,12 @@ class Recorder:
 
     def _snapshot(
         self,
-        run: Run,
+        run: CheckpointRun,
         name: Hashable,
         value: Any,
         module: nn.Module | None = None,
         if_new: bool = False,
-    ) -> Snapshot | None:
+    ) -> RunSnapshot | None:
         """Of the first tensor in ``value``. Most calls follow the plan, and never look at it."""
         key = name, run.seen.get(name, 0)
         run.seen[name] = key[1] + 1
@@ -290,14 +287,14 @@ class Recorder:
                 self.absent.add(key)
                 return None
             before = type(run.entered[-1]) if run.entered else None
-            place = len(run.outer), len(run.snapshots), type(module), before
+            site = len(run.outer), len(run.snapshots), type(module), before
             with unseen():
                 bits, sample = self._fingerprint(x), _sample(x) if name == ARGUMENT else None
                 draws = default_generator(x.device).get_state()
-            form = x.shape, x.dtype, x.device
-            taken = Taken(bits, form, place, run.sources_of(tensors[0], key), sample, draws)
-        snapshot = Snapshot(taken, len(run.entered), run.products, len(run.calls), run.unrepeatable)
-        run.snapshots[key] = snapshot
+            metadata = x.shape, x.dtype, x.device
+            taken = Taken(bits, metadata, site, run.sources_of(tensors[0], key), sample, draws)
+        so_far = len(run.entered), run.products, len(run.calls), run.unrepeatable
+        snapshot = run.snapshots[key] = RunSnapshot(taken, *so_far)
         return snapshot
 
     def _fingerprint(self, x: Tensor) -> Tensor:
@@ -343,7 +340,7 @@ def _sample(x: Tensor) -> Tensor:
     return x.clone()
 
 
-def _note_state(snapshot: Snapshot, module: nn.Module) -> None:
+def _note_state(snapshot: RunSnapshot, module: nn.Module) -> None:
     parameters, buffers = torch_private.own_tensors(module)
     state = [module.training, *map(version_of, parameters)]
     values = vars(module).values()

@@ -6,15 +6,17 @@ repaired result, and only the host can start the third run.
 
 import contextlib
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from corechecker.checks.runs import Runs, UnjudgedError, in_pieces, write_where
-from corechecker.devices.fingerprints import fingerprint
-from corechecker.records.op_call import RerunSpec, bits_of
+from corechecker.datatypes.op_call import RerunSpec, bits_of
+from corechecker.devices.fingerprints import fingerprint, values_of
 
+Tensors = Sequence[Tensor]
 Outcome = Literal["cleared", "repaired", "outvoted", "unresolved", "unjudged", "immovable"]
 """The last two say nothing of the hardware. "unjudged": no comparison could be made.
 "immovable": another placement rounds differently, so this op must stay where it is."""
@@ -64,14 +66,14 @@ def _by_fingerprint(runs: Runs) -> tuple[Any, Outcome]:
     # All three differ, but perhaps not in the same elements. The first is gone, so run a fourth.
     votes = kept, runs.keep(outputs)
     result, outputs = runs.next()
-    if _vote(outputs, outputs, *votes, None) == "unresolved":
+    if _vote(outputs, outputs, *votes) == "unresolved":
         return result, "unresolved"
     return result, "outvoted" if _same(_fingerprints(outputs), first) else "repaired"
 
 
 def _side_by_side(runs: Runs) -> tuple[Any, Outcome]:
     spec = runs.spec
-    slack = None if spec.slack is None else spec.slack()
+    slack = () if spec.slack is None else spec.slack()
     result, outputs = runs.next()
     if spec.may_repeat is not None:
         runs.standing.append(result)
@@ -79,7 +81,7 @@ def _side_by_side(runs: Runs) -> tuple[Any, Outcome]:
             return result, "unjudged"
     first = runs.keep(outputs)
     second = runs.keep(runs.next(1 % spec.placements)[1])
-    bounds = [x.isfinite().all() for x in slack or ()]
+    bounds = [x.isfinite().all() for x in slack]
     if _all_true([*bounds, *_verdicts(first, second, slack)]):
         return result, "cleared"
     if not _all_true(bounds):
@@ -98,23 +100,16 @@ def _side_by_side(runs: Runs) -> tuple[Any, Outcome]:
     return result, _vote(outputs, first, second, third, slack)
 
 
-def _vote(
-    outputs: list[Tensor],
-    first: list[Tensor],
-    second: list[Tensor],
-    third: list[Tensor],
-    slack: Sequence[Tensor] | None,
-) -> Outcome:
-    """Writes each element's majority into ``outputs``. The outcome says how ``first`` fared."""
+def _vote(outputs: Tensors, a: Tensors, b: Tensors, c: Tensors, slack: Tensors = ()) -> Outcome:
+    """Writes each element's majority of three runs into ``outputs``, and says how ``a`` fared."""
     outvoted = resolved = True
-    for i, (out, a, b, c) in enumerate(zip(outputs, first, second, third, strict=True)):
-        room = None if slack is None else slack[i]
-        stands = _agree(a, b, room) | _agree(a, c, room)
+    for out, first, second, third, room in zip_longest(outputs, a, b, c, slack):
+        stands = _agree(first, second, room) | _agree(first, third, room)
         outvoted &= bool(stands.all())
-        resolved &= bool((stands | _agree(b, c, room)).all())
-        if out is not a:
-            out.data.copy_(a)
-        write_where(out, b, ~stands)
+        resolved &= bool((stands | _agree(second, third, room)).all())
+        if out is not first:
+            out.data.copy_(first)
+        write_where(out, second, ~stands)
     return "outvoted" if outvoted else "repaired" if resolved else "unresolved"
 
 
@@ -134,14 +129,11 @@ def _are_close(a: Tensor, b: Tensor, slack: Tensor) -> Tensor:
     return ((a - b).abs() <= slack + last_place) | (a.isnan() & b.isnan())
 
 
-def _verdicts(
-    one: list[Tensor], other: list[Tensor], slack: Sequence[Tensor] | None
-) -> list[Tensor]:
-    rooms = [None] * len(one) if slack is None else slack
-    return [_agree(*each).all() for each in zip(one, other, rooms, strict=True)]
+def _verdicts(one: Tensors, other: Tensors, slack: Tensors) -> list[Tensor]:
+    return [_agree(*each).all() for each in zip_longest(one, other, slack)]
 
 
-def _all_agree(one: list[Tensor], other: list[Tensor], slack: Sequence[Tensor] | None) -> bool:
+def _all_agree(one: Tensors, other: Tensors, slack: Tensors) -> bool:
     return _all_true(_verdicts(one, other, slack))
 
 
@@ -160,7 +152,5 @@ def _fingerprints(outputs: list[Tensor]) -> list[Tensor]:
 
 def _same(one: list[Tensor], other: list[Tensor]) -> bool:
     """With one wait, however many outputs there are."""
-    if len({x.device for x in one}) != 1:  # attention may leave its random state on the CPU
-        return len(one) == len(other) and all(map(torch.equal, one, other))
-    values = torch.stack(one + other).tolist()
+    values = values_of(one + other)
     return values[: len(one)] == values[len(one) :]

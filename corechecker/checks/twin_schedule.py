@@ -111,7 +111,7 @@ class TwinSchedule:
             return bool(self.cycle)
         if ordinal and (ordinal - self._round) % self.cycles:
             return False
-        if (ordinal + _hash(op)) % self.cycle == 0:  # the profiling step's own share
+        if (ordinal + _hash(op)) % self.cycle == 0:  # the profiling step's own sites
             return self._turn == 0
         turns = self._turns.get(op)
         # A step may have more calls than the profiling step had.

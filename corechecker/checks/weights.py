@@ -5,22 +5,15 @@ an average or an update writes a whole tensor, so a sample shows it. A flip in m
 """
 
 import itertools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from corechecker import torch_private
+from corechecker.datatypes.op_call import bits_of, version_of
 from corechecker.intercept.threads import is_alone
-from corechecker.records.op_call import bits_of, version_of
 
 SAMPLE = 64
-
-
-class _Weight(NamedTuple):
-    tensor: Tensor
-    version: int
-    place: slice  # of its sample, among those of its device and dtype
 
 
 class Weights:
@@ -28,7 +21,9 @@ class Weights:
 
     @torch.no_grad()
     def __init__(self, model: nn.Module) -> None:
-        self._modules: dict[int, list[_Weight]] = {}
+        self._modules: dict[int, list[tuple[Tensor, int, slice]]] = {}
+        """Each weight, its version, and its sample among those of its device and dtype."""
+
         parts: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         taken = dict[tuple[torch.device, torch.dtype], int]()
         self._had_company = not is_alone()
@@ -39,7 +34,7 @@ class Weights:
                     start = taken.get(kind := (sample.device, sample.dtype), 0)
                     taken[kind] = start + sample.numel()
                     parts.setdefault(kind, []).append(sample)
-                    weights.append(_Weight(x, version_of(x), slice(start, taken[kind])))
+                    weights.append((x, version_of(x), slice(start, taken[kind])))
         self._samples = {kind: torch.cat(samples) for kind, samples in parts.items()}
 
     @torch.no_grad()
@@ -48,20 +43,19 @@ class Weights:
         if module is None or (not self._had_company and is_alone()):
             return False
         return any(
-            any(map(self._has_changed, self._modules[id(each)]))
+            any(itertools.starmap(self._has_changed, self._modules[id(each)]))
             if id(each) in self._modules
             else next(each.parameters(recurse=False), None) is not None
             for each in torch_private.all_modules(module)
         )
 
-    def _has_changed(self, weight: _Weight) -> bool:
-        x = weight.tensor
+    def _has_changed(self, x: Tensor, version: int, sample: slice) -> bool:
         if (now := _sample(x)) is None:  # FSDP has freed it
             return False
         before = self._samples.get((now.device, now.dtype))
-        if before is None or version_of(x) != weight.version:
+        if before is None or version_of(x) != version:
             return True
-        return not torch.equal(bits_of(now), bits_of(before[weight.place]))
+        return not torch.equal(bits_of(now), bits_of(before[sample]))
 
 
 def _sample(x: Tensor) -> Tensor | None:

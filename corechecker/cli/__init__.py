@@ -7,12 +7,13 @@ import io
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from corechecker.cli.usage import COULD_NOT_CHECK, UsageError
 from corechecker.errors import CheckError
+from corechecker.identity import __version__
 
 COMMANDS = ("run", "demo", "selftest", "scan", "replay", "report", "checkpoints", "devices")
 
@@ -38,14 +39,28 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _app(names: Iterable[str]) -> typer.Typer:
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"corechecker {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         help="Catch silent data corruption on GPUs, name the faulty SM, and repair the result.",
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    app.callback()(lambda: None)  # or a single command would become the whole program
+    app.callback()(_options)
     for name in names:
         command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         # All that follows the first word of run's command belongs to that command.
@@ -54,17 +69,11 @@ def _app(names: Iterable[str]) -> typer.Typer:
     return app
 
 
-def __getattr__(name: str) -> typer.Typer:
-    """``app`` has all commands."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _app(COMMANDS)
-
-
 def main() -> None:
     try:
-        # The other commands import torch, which `run` must not wait for.
-        _app(["run"] if sys.argv[1:2] == ["run"] else COMMANDS)(prog_name="corechecker")
+        # The other commands import torch, which these must not wait for.
+        is_quick = sys.argv[1:2] in (["run"], ["--version"])
+        make_app(["run"] if is_quick else COMMANDS)(prog_name="corechecker")
     except (CheckError, UsageError) as error:
         print(f"corechecker: {error}", file=sys.stderr)
         sys.exit(COULD_NOT_CHECK)

@@ -4,16 +4,15 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.table import Table
 
+from corechecker import policy
 from corechecker.cli import terminal
+from corechecker.record.checkpoint import Checkpoint
 from corechecker.text import printable
-
-if TYPE_CHECKING:
-    from corechecker.recovery.discovery import Checkpoint
 
 
 def _size(what: str) -> Any:
@@ -32,6 +31,7 @@ def checkpoints(
     # Imported here, because torch's checkpoint package would slow down every other command.
     from corechecker.recovery import ResumeError, selection
     from corechecker.recovery.collective import World
+    from corechecker.recovery.inspection import discovery
 
     directory = Path(os.path.expanduser(directory))
     if not os.path.isdir(directory):
@@ -40,8 +40,8 @@ def checkpoints(
         found = selection.candidates(directory, None)
     except ResumeError as error:
         raise terminal.UsageError(printable(str(error))) from error
-    found = [each.verified(World(), read=not quick) for each in found]
-    chosen = next((each for each in found if not each.objection), None)
+    found = [discovery.verified(each, World(), read=not quick) for each in found]
+    chosen = next((each for each in found if not policy.objection(each)), None)
     asked = bool(world_size or tp or pp)
     rows = [
         _row(each) | ({"fit": _fit(each, world_size, tp, pp)} if asked else {}) for each in found
@@ -52,13 +52,13 @@ def checkpoints(
         print(json.dumps({"format": "corechecker-checkpoints", "version": 1, **fields}, indent=1))
     else:
         _show(directory, rows, taken)
-    if any(each.suspicion or each.integrity == "damaged" for each in found):
+    if any(policy.suspicion(each) or each.integrity == "damaged" for each in found):
         raise typer.Exit(terminal.CORRUPTION)
     works = taken is not None and (not asked or taken["fit"]["works"])
     raise typer.Exit(terminal.CLEAN if works else terminal.COULD_NOT_CHECK)
 
 
-def _row(checkpoint: "Checkpoint") -> dict[str, Any]:
+def _row(checkpoint: Checkpoint) -> dict[str, Any]:
     contents, manifest = checkpoint.contents, checkpoint.manifest
     return {
         "path": str(checkpoint.path),
@@ -67,15 +67,15 @@ def _row(checkpoint: "Checkpoint") -> dict[str, Any]:
         "samples": contents.samples,
         "global_batch": contents.global_batch,
         "topology": contents.topology,
-        "trust": checkpoint.trust,
+        "trust": policy.trust(checkpoint),
         "integrity": checkpoint.integrity,
-        "problem": checkpoint.objection,
+        "problem": policy.objection(checkpoint),
         "record": dataclasses.asdict(manifest.record) if manifest else None,
     }
 
 
 def _fit(
-    checkpoint: "Checkpoint", world_size: int | None, tp: int | None, pp: int | None
+    checkpoint: Checkpoint, world_size: int | None, tp: int | None, pp: int | None
 ) -> dict[str, Any]:
     """A size that is not given stays as it was. ``works`` is None if that cannot be told."""
     from corechecker.recovery import fit
@@ -93,7 +93,9 @@ def _fit(
         "micro_batch": None,
         "accumulation": None,
     }
-    if problem := checkpoint.objection or fit.misfit(contents, world_size=world_size, tp=tp, pp=pp):
+    if problem := policy.objection(checkpoint) or fit.misfit(
+        contents, world_size=world_size, tp=tp, pp=pp
+    ):
         return answer | {"works": False, "reason": problem}
     if unknowns := fit.unknowns(contents, tp=tp, pp=pp):
         return answer | {"works": None, "reason": f"it does not record its {' or '.join(unknowns)}"}

@@ -23,7 +23,8 @@ from corechecker.cli import terminal
 from corechecker.devices import Device, open_device
 from corechecker.errors import CorruptionError
 from corechecker.faults import Fault, inject
-from corechecker.records.findings import Report
+from corechecker.record import host_list
+from corechecker.record.findings import Report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 FAULTY_SM = 17
@@ -32,7 +33,7 @@ LEARNING_RATE = 1e-4
 
 
 @dataclass(frozen=True)
-class Run:
+class DemoRun:
     losses: list[float]
     weights: str  # their SHA-256
     report: Report | None
@@ -73,7 +74,7 @@ def demo(
         tasks = {name: bar.add_task(name, total=steps, start=False) for name in plan}
         for name, (faults, protected) in plan.items():
             bar.start_task(tasks[name])
-            with inject(*faults):
+            with inject(*faults), host_list.set_aside():
                 runs[name] = _train(
                     subject.model, batches, protected, functools.partial(bar.advance, tasks[name])
                 )
@@ -106,7 +107,7 @@ def demo(
 
 def _train(
     start: nn.Module, batches: torch.Tensor, protected: bool, advance: Callable[[], None]
-) -> Run:
+) -> DemoRun:
     torch.manual_seed(0)
     model = copy.deepcopy(start).to(batches.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
@@ -121,9 +122,7 @@ def _train(
         stack.enter_context(contextlib.suppress(CorruptionError))  # and of a run cut short
         for batch in batches:
             with checker.step() if checker else contextlib.nullcontext():
-                with (
-                    torch.autocast("cuda", torch.bfloat16) if batch.is_cuda else torch.enable_grad()
-                ):
+                with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
                     loss = model(input_ids=batch, labels=batch, use_cache=False).loss
                 loss.backward()
             optimizer.step()
@@ -133,10 +132,10 @@ def _train(
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(parameter.detach().cpu().contiguous().numpy().data)
-    return Run(losses, digest.hexdigest(), checker.report() if checker else None)
+    return DemoRun(losses, digest.hexdigest(), checker.report() if checker else None)
 
 
-def _show(runs: dict[str, Run], gpu: Device, convicted: list[int]) -> None:
+def _show(runs: dict[str, DemoRun], gpu: Device, convicted: list[int]) -> None:
     healthy, faulty, repaired = runs.values()
     assert healthy.report is not None
     assert repaired.report is not None

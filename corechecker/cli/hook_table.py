@@ -13,7 +13,7 @@ from corechecker.intercept import table
 from corechecker.intercept.hooks import ABSENT, FAILURES, Hook, try_hook
 
 
-class Row(NamedTuple):
+class HookRow(NamedTuple):
     library: str
     version: str | None
     target: str
@@ -22,7 +22,7 @@ class Row(NamedTuple):
     failed: bool
 
 
-def try_all() -> list[Row]:
+def try_all() -> list[HookRow]:
     hooks = *table.CHECKPOINTS, *table.OTHERS
     # Libraries print and warn as they load, and standard output may have to be JSON.
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
@@ -32,16 +32,16 @@ def try_all() -> list[Row]:
         return sorted(map(_try, hooks), key=lambda row: (row.state == ABSENT, row.library))
 
 
-def _try(hook: Hook) -> Row:
+def _try(hook: Hook) -> HookRow:
     trial = try_hook(hook._replace(probe=hook.slow_probe or hook.probe))
     packages = list(itertools.accumulate(hook.module.split("."), "{}.{}".format))
     versions = (getattr(sys.modules.get(name), "__version__", None) for name in packages)
     version = next(map(str, filter(None, versions)), None)
     failed = trial.state in FAILURES
-    return Row(packages[0], version, trial.target, hook.check.name, trial.state, failed)
+    return HookRow(packages[0], version, trial.target, hook.check.name, trial.state, failed)
 
 
-def show(rows: Sequence[Row]) -> None:
+def show(rows: Sequence[HookRow]) -> None:
     out = terminal.console()
     used = [row for row in rows if row.state != ABSENT]
     width = max(len(row.check) for row in used)

@@ -7,18 +7,17 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, NoReturn
 
-import torch
 import typer
 from rich.console import Console
 
 from corechecker import identity
 from corechecker.cli import terminal
 from corechecker.cli.usage import UsageError, parse_fault
-from corechecker.devices import open_device
+from corechecker.datatypes.fault import UNITS, ArmedFault, arm, fault_of
+from corechecker.datatypes.probes import Probe
+from corechecker.devices import Device, open_device
 from corechecker.diagnostics.scan import Scan, Scanner, Symptom
 from corechecker.formats import Format
-from corechecker.records.fault import UNITS, Fault, arm
-from corechecker.records.probes import Probe
 from corechecker.runtime.device_registry import require_sms
 
 STATUS = {
@@ -61,28 +60,22 @@ class Session:
             raise UsageError(f"--seconds must be a finite number, 0 or more, not {seconds}.")
         self._started, self._seconds, self._passes = time.monotonic(), seconds, 0
         self._injected = list(inject or ())
-        self.faults = [Fault(**parse_fault(text)) for text in self._injected]
+        faults = [fault_of(parse_fault(text)) for text in self._injected]
         self.scanners: list[Scanner] = []
         self._unopened: list[str] = []
         # "auto" must not fall back on the simulated device, which would pass a node with no GPU.
-        for torch_device in terminal.choose_devices("cuda" if device == "auto" else device):
-            self._open(torch_device)
-
-    def _open(self, device: torch.device) -> None:
-        armed = arm(*self.faults)
-        try:
-            scanner = Scanner(open_device(device), armed)
-        except RuntimeError as error:  # the other GPUs still get their verdict
-            self._unopened.append(f"{device} could not be opened: {error}")
-            return
-        try:
-            require_sms(armed, scanner.device)
-        except ValueError as error:
-            raise UsageError(f"--inject: {error}") from error
-        for fault in self.faults:
-            if fault.unit not in (None, *scanner.prober.units):
-                raise UsageError(f"--inject: the {scanner.device.name} has no {fault.unit}.")
-        self.scanners.append(scanner)
+        for gpu in terminal.choose_devices("cuda" if device == "auto" else device):
+            armed = arm(*faults)
+            try:
+                scanner = Scanner(open_device(gpu), armed)
+            except RuntimeError as error:  # the other GPUs still get their verdict
+                self._unopened.append(f"{gpu} could not be opened: {error}")
+                continue
+            require_reach(armed, scanner.device)
+            for fault in faults:
+                if fault.unit not in (None, *scanner.prober.units):
+                    raise UsageError(f"--inject: the {scanner.device.name} has no {fault.unit}.")
+            self.scanners.append(scanner)
 
     def run(self, title: str, one_pass: Callable[[int], Iterable[Probe]], length: int) -> None:
         """One whole pass of ``length`` probes, and then more until the time is up."""
@@ -108,7 +101,7 @@ class Session:
 
     def finish(
         self,
-        form: Format,
+        stored_as: Format,
         as_json: bool,
         fields: Mapping[str, Any],
         describe: Callable[[Scanner], tuple[dict[str, Any], str]],
@@ -128,7 +121,7 @@ class Session:
         simulated = any(scanner.device.simulated for scanner in self.scanners)
         if as_json:
             summary = {
-                **form.header,
+                **stored_as.header,
                 "verdict": verdict,
                 "faulty_sms": faulty_sms,
                 "problems": problems,
@@ -155,6 +148,14 @@ class Session:
             # One unbroken line, the last, which a script can quote.
             out.print(_conclusion(verdict, scans), style="bold", soft_wrap=True)
         raise typer.Exit(STATUS[verdict])
+
+
+def require_reach(faults: Sequence[ArmedFault], device: Device) -> None:
+    """A fault that can never strike would pass for a sound GPU."""
+    try:
+        require_sms(faults, device)
+    except ValueError as error:
+        raise UsageError(f"--inject: {error}") from error
 
 
 def json_number(value: float | None) -> float | str | None:

@@ -9,16 +9,20 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from corechecker.cli import notify
 from corechecker.cli.usage import UsageError, parse_fault
 from corechecker.options import Keywords, Options
+from corechecker.supervisor.commands import PLACEHOLDER
 from corechecker.supervisor.gpus import Gpus
-from corechecker.supervisor.launcher import PLACEHOLDER, Launcher, Policy
+from corechecker.supervisor.launcher import Launcher, say
+from corechecker.supervisor.notices import Notifier
 from corechecker.supervisor.settings import Planted, Settings
 from corechecker.text import count, printable
 
 _EXAMPLE = "corechecker run --run-dir run -- torchrun --nproc-per-node {gpus} train.py"
 _FAULT = "sm=17,bit=28,device=1,from_step=5"
 _SIMULATED_SMS = 132
+_ARRAY_TASK = "SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "SGE_TASK_ID", "LSB_JOBINDEX"
 
 
 def _checks(text: str, *names: str) -> Any:
@@ -63,16 +67,22 @@ def run(
         list[str] | None,
         typer.Option(metavar="FAULT", help=f"Plant a fault: {_FAULT}. May be repeated."),
     ] = None,
+    tell_command: notify.CommandOption = None,
+    webhook: notify.WebhookOption = None,
+    prometheus_dir: notify.PrometheusOption = None,
     every: Annotated[int | None, _checks("Check one step in this many.")] = None,
     budget: Annotated[float | None, _checks("The fraction that checks may add to the run.")] = None,
     on_fault: Annotated[str | None, _checks("raise, or continue on the same GPU.")] = None,
-    twins: Annotated[float | None, _checks("A step's share for running other ops twice.")] = None,
+    twins: Annotated[
+        float | None, _checks("The share of a step for running other ops twice.")
+    ] = None,
     gemm: Annotated[str | None, _checks("checksum, or vendor to keep cuBLAS's bits.")] = None,
     replicas_every: Annotated[int | None, _checks("Steps between replica checks.")] = None,
     min_coverage: Annotated[float | None, _checks("Fail below this share of FLOPs.")] = None,
     twin_ops: Annotated[list[str] | None, _checks("A custom op to twin. May be repeated.")] = None,
     recompute: Annotated[bool | None, _checks("Compare recomputed activations.")] = None,
     evidence: Annotated[bool | None, _checks("Keep the operands of a failing tile.")] = None,
+    rerun: Annotated[bool | None, _checks("Run a trainer's suspicious steps again.")] = None,
 ) -> None:
     """Protect an unedited job, and after a finding start it again without the faulty GPU."""
     flags = {name: value for name, value in locals().items() if name in Keywords.__annotations__}
@@ -84,7 +94,8 @@ def run(
             "executable file, as in: corechecker run -- python train.py"
         )
     if run_dir is None:
-        flags["run_dir"] = f"corechecker-run-{zlib.crc32(os.fsencode(' '.join(command))):08x}"
+        words = [*command, *filter(None, map(os.environ.get, _ARRAY_TASK))]
+        flags["run_dir"] = f"corechecker-run-{zlib.crc32(os.fsencode(' '.join(words))):08x}"
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     gpus = Gpus(None if simulated is None else _numbers(simulated))
     if not gpus.count and any(PLACEHOLDER in word for word in command):
@@ -93,18 +104,30 @@ def run(
         if not re.fullmatch(r"GPU-[\w-]+|simulated-\d+", device):
             raise UsageError(f"--exclude takes an id from `corechecker devices`, not {device!r}.")
     planted = [_planted(text, gpus) for text in inject or ()]
-    policy = Policy(max_restarts=max_restarts, restart_anyway=restart_anyway, exclude=exclude or ())
     try:
         folder = cast(Path, Options.of(cast(Keywords, given)).run_dir)
         del given["run_dir"]
+        metrics = prometheus_dir and os.path.abspath(os.path.expanduser(prometheus_dir))
+        notifier = Notifier(
+            str(folder), say, command=tell_command, webhook=webhook, prometheus_dir=metrics
+        )
         settings = Settings(
             run_dir=str(folder),
             options=given,
             planted=planted,
             resume=resume,
+            restart_anyway=restart_anyway,
             check_evaluation=check_evaluation,
+            prometheus_dir=metrics,
         )
-        launcher = Launcher(command, gpus, settings, policy)
+        launcher = Launcher(
+            command,
+            gpus,
+            settings,
+            max_restarts=max_restarts,
+            exclude=exclude or (),
+            notifier=notifier,
+        )
     except ValueError as error:
         raise UsageError(printable(str(error))) from error
     raise typer.Exit(launcher.run())
@@ -128,6 +151,6 @@ def _planted(text: str, gpus: Gpus) -> Planted:
     if number not in (devices or [0]):
         have = f"devices {min(devices)} to {max(devices)}" if devices else "no --simulated devices"
         raise UsageError(f"--inject {text!r}: there is no device {number}. This node has {have}.")
-    if (gpus.simulated or not devices) and fields["sm"] >= _SIMULATED_SMS:
+    if (gpus.simulated or not devices) and fields.get("sm", 0) >= _SIMULATED_SMS:
         raise UsageError(f"--inject {text!r}: a simulated GPU has {count(_SIMULATED_SMS, 'SM')}.")
     return Planted(from_step=fields.pop("from_step", 0), fields=fields, device=devices.get(number))

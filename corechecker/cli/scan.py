@@ -5,6 +5,7 @@ from typing import Any
 from corechecker.cli import probing, terminal
 from corechecker.diagnostics.scan import PROBES_IN_A_PASS, Scanner, one_pass
 from corechecker.formats import SCAN
+from corechecker.reporting import keep_out
 
 
 def scan(
@@ -16,6 +17,9 @@ def scan(
     """Run the same probes on every SM of every GPU, and name the odd one out."""
     session = probing.Session(device, seconds, inject)
     session.run("Scan", one_pass, PROBES_IN_A_PASS)
+    for scanner in session.scanners:
+        if (result := scanner.result()).corrupt:
+            keep_out.after_failed_test(scanner.device.id, [*result.faulty], planted=bool(inject))
     session.finish(SCAN, as_json, {}, _describe)
 
 

@@ -2,18 +2,17 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import typer
 
 from corechecker.cli import hook_table, probing, terminal
 from corechecker.cli.usage import UsageError, parse_fault
-from corechecker.devices import Device, open_device
+from corechecker.datatypes.fault import arm, fault_of
+from corechecker.datatypes.gemm import DTYPES
+from corechecker.devices import open_device
 from corechecker.diagnostics.selftest import run, suites
-from corechecker.records.fault import ArmedFault, Fault, arm
-from corechecker.records.gemm import DTYPES
-from corechecker.runtime.device_registry import require_sms
+from corechecker.reporting import keep_out
 
 
 def selftest(
@@ -22,30 +21,31 @@ def selftest(
     as_json: terminal.JsonOption = False,
 ) -> None:
     """Try the kernels against torch and a planted fault, and the hooks into other libraries."""
-    faults = arm(*(Fault(**parse_fault(text)) for text in inject or ()))
-    places = terminal.choose_devices(device)
+    faults = arm(*(fault_of(parse_fault(text)) for text in inject or ()))
+    if others := {armed.fault.unit for armed in faults} - {None, *DTYPES}:
+        raise UsageError(
+            f"--inject: the self-test runs GEMMs in {', '.join(DTYPES)}. `corechecker scan` tests "
+            f"the unit {others.pop()}."
+        )
+    if any(armed.fault.op for armed in faults):
+        raise UsageError("--inject: the self-test runs only GEMMs. `corechecker run` takes an op.")
+    chosen = terminal.choose_devices(device)
     devices: list[dict[str, Any]] = []
     with terminal.progress_bar() as bar:
-        for torch_device in places:
-            opened = open_device(torch_device)
+        for gpu in map(open_device, chosen):
+            probing.require_reach(faults, gpu)
             results: list[dict[str, Any]] = []
-            _require_reach(faults, opened)
-            every_suite = [[], *(each for name in DTYPES for each in suites(opened, name))]
+            every_suite = [[], *(each for name in DTYPES for each in suites(gpu, name))]
             for variants in bar.track(every_suite, description="Self-test"):
-                results += map(dataclasses.asdict, run(torch_device, variants, faults))
-            devices.append(
-                {
-                    "device": opened.id,
-                    "name": opened.name,
-                    "simulated": opened.simulated,
-                    "results": results,
-                }
-            )
+                results += map(dataclasses.asdict, run(gpu.torch_device, variants, faults))
+            faulty = sorted({sm for each in results for sm in each["faulty_sms"]})
+            if faulty:
+                keep_out.after_failed_test(gpu.id, faulty, planted=bool(faults))
+            entry = {"device": gpu.id, "name": gpu.name, "simulated": gpu.simulated}
+            devices.append(entry | {"results": results, "faulty_sms": faulty})
     hooks = hook_table.try_all()
     passed = not any(result["failure"] for entry in devices for result in entry["results"])
     passed &= not any(row.failed for row in hooks)
-    for entry in devices:
-        entry["faulty_sms"] = sorted({sm for each in entry["results"] for sm in each["faulty_sms"]})
     if as_json:
         summary = {"format": "corechecker-selftest", "version": 2, "passed": passed}
         more = {"injected": inject or [], "hooks": [row._asdict() for row in hooks]}
@@ -56,19 +56,6 @@ def selftest(
     if any(entry["faulty_sms"] for entry in devices):
         raise typer.Exit(terminal.CORRUPTION)
     raise typer.Exit(terminal.CLEAN if passed else terminal.COULD_NOT_CHECK)
-
-
-def _require_reach(faults: Sequence[ArmedFault], device: Device) -> None:
-    """A fault that can never strike would pass for a sound GPU."""
-    try:
-        require_sms(faults, device)
-    except ValueError as error:
-        raise UsageError(f"--inject: {error}") from error
-    if others := {armed.fault.unit for armed in faults} - {None, *DTYPES}:
-        raise UsageError(
-            f"--inject: the self-test runs GEMMs in {', '.join(DTYPES)}. `corechecker scan` tests "
-            f"the unit {others.pop()}."
-        )
 
 
 def _show(devices: list[dict[str, Any]], passed: bool, injected: bool) -> None:

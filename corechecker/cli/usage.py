@@ -3,15 +3,35 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from corechecker.records.fault import Fault
+from corechecker.datatypes.fault import fault_of
 
 COULD_NOT_CHECK = 2
 
-FAULT_FIELDS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(["sm", "bit", "bits", "rows", "columns", "run", "strikes", "seed"], int),
-    **dict.fromkeys(["rate", "size"], float),
-    **dict.fromkeys(["unit", "kind"], str.lower),
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_DTYPES |= {name: name for name in _DTYPES.values()}
+_FORMS = {
+    "dtype": " It is bf16, fp16 or fp32.",
+    "magnitudes": " It is LOW:HIGH.",
+    "repeats": " It is true or false.",
 }
+
+
+def _range(text: str) -> str:
+    low, high = map(float, text.split(":"))
+    return f"{low}:{high}"
+
+
+FAULT_FIELDS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(["sm", "bit", "bits", "rows", "columns", "run", "period", "strikes"], int),
+    **dict.fromkeys(["onset", "seed", "rank", "call"], int),
+    **dict.fromkeys(["rate", "size"], float),
+    **dict.fromkeys(["unit", "kind", "site", "phase"], str.lower),
+    "op": str,
+    "magnitudes": _range,
+    "dtype": lambda text: _DTYPES[text.lower().removeprefix("torch.")],
+    "repeats": lambda text: {"true": True, "false": False}[text.lower()],
+}
+"""Each gives plain data, which it would read again as it prints."""
 
 
 class UsageError(Exception):
@@ -21,7 +41,7 @@ class UsageError(Exception):
 def parse_fault(
     text: str, counts: Collection[str] = (), example: str = "sm=77,unit=fp32"
 ) -> dict[str, Any]:
-    """The fields of a valid Fault, and those of ``counts``, which are whole numbers."""
+    """Valid fields for ``fault_of``, and those of ``counts``, which are whole numbers."""
     known = FAULT_FIELDS | dict.fromkeys(counts, int)
     fields: dict[str, Any] = {}
     try:
@@ -31,11 +51,12 @@ def parse_fault(
                 raise ValueError(f"it takes {', '.join(known)}, each once, not {name!r}.")
             try:
                 fields[name] = known[name](value)
-            except ValueError:
-                raise ValueError(f"{name} cannot be {value!r}.") from None
+            except (KeyError, ValueError):
+                raise ValueError(f"{name} cannot be {value!r}.{_FORMS.get(name, '')}") from None
             if name in counts and fields[name] < 0:
                 raise ValueError(f"{name} counts from 0, so it cannot be {value}.")
-        Fault(**{name: value for name, value in fields.items() if name not in counts})
+        # The dtype is valid by now, and would take torch.
+        fault_of({name: fields[name] for name in fields.keys() - {*counts, "dtype"}})
     except ValueError as error:
         raise UsageError(f"--inject {text!r}: {error} An example: {example}") from error
     return fields

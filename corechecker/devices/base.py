@@ -6,14 +6,15 @@ import random
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 
-from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm, Precision
-from corechecker.records.ledger import VOTE_SLOTS, Ballot, Ledger, SmStatus, most_barred
-from corechecker.records.tiling import (
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.gemm import Gemm, Precision
+from corechecker.datatypes.ledger import VOTE_SLOTS, Ballot, Ledger, SmStatus, most_barred
+from corechecker.datatypes.tiling import (
+    NO_TILES,
     Tiling,
     cdiv,
     choose_fused,
@@ -22,15 +23,12 @@ from corechecker.records.tiling import (
     tilings_for,
 )
 
-if TYPE_CHECKING:
-    from corechecker.devices.kernel_device import KernelDevice
-
 AUDIT_CHANCE = 1 / 32
 """A replay costs one wave however few its tiles, so few GEMMs are audited, each with a wave."""
 
-NO_TILES = range(0)
-
 LEDGER_CAPACITY = 65536
+
+_said: set[str] = set()
 
 
 class Stages(Protocol):
@@ -41,6 +39,8 @@ class Stages(Protocol):
 
     tiling: Tiling
     tiles: int
+    accumulator: torch.Tensor | None = None
+    """A dense product's fp32 sums, for the evaluation's other detectors. Kernels keep none."""
 
     def checksum(self, faults: Sequence[ArmedFault]) -> None:
         """A fused product takes its checksum later, and there these faults hit it."""
@@ -65,6 +65,8 @@ class Device(abc.ABC):
     sms: tuple[int, ...]
     capability: int
     needs_selftest = False
+    has_kernels = False
+    """Whether it is a KernelDevice. Asking so does not import Triton."""
 
     def __init__(self) -> None:
         self.audit_chance = AUDIT_CHANCE
@@ -90,7 +92,13 @@ class Device(abc.ABC):
     def stop_fusing(self, reason: str) -> None:
         """Sends all later GEMMs down the general path."""
         self._fuses = False
-        _say_once(self.name, reason)
+        if self.name not in _said:
+            _said.add(self.name)
+            logging.getLogger("corechecker").warning(
+                f"corechecker's fused kernel cannot be used on the {self.name}: {reason}. Its "
+                "GEMMs take the general path, which checks as much and costs more. Please report "
+                "this as a bug."
+            )
 
     @abc.abstractmethod
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> AbstractContextManager[Stages]:
@@ -108,11 +116,6 @@ class Device(abc.ABC):
         """Computes ``gemm.out`` with the same bits, and looks at nothing."""
         with self.stages(gemm) as stages:
             stages.product(faults, check=False)
-
-    @property
-    def with_kernels(self) -> "KernelDevice | None":
-        """Itself, if it runs the kernels. Asking so does not import Triton."""
-        return None
 
     def compile_ahead(self, gemms: Sequence[tuple[Tiling, Gemm]]) -> None:  # noqa: B027
         """Compiles the kernels of several GEMMs side by side, if the device has kernels."""
@@ -162,26 +165,9 @@ class Device(abc.ABC):
 
     def choose_audit(self, tiles: int) -> range | None:
         """The ``audit`` of this call: mostly no tile, and now and then one wave of them."""
-        if 0 < self.audit_chance <= self.audit_draws.random():
+        if not self.audit_chance:
+            return None
+        if self.audit_chance <= self.audit_draws.random() or not tiles:
             return NO_TILES
-        return self._audit_of(tiles)
-
-    def _audit_of(self, tiles: int) -> range | None:
-        if not (self.audit_chance and tiles):
-            return NO_TILES if self.audit_chance else None
         stride = cdiv(tiles, max(1, len(self.sms) // VOTE_SLOTS))
         return range(self.audit_draws.randrange(stride), tiles, stride)
-
-
-_said: set[str] = set()
-
-
-def _say_once(name: str, reason: str) -> None:
-    if name not in _said:
-        _said.add(name)
-        logging.getLogger("corechecker").warning(
-            "corechecker's fused kernel cannot be used on the %s: %s. Its GEMMs take the general "
-            "path, which checks as much and costs more. Please report this as a bug.",
-            name,
-            reason,
-        )

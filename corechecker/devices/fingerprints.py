@@ -3,6 +3,7 @@
 import functools
 import os
 import zlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,6 +46,15 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     return torch.tensor(_crc(tensor), dtype=torch.int64, device=tensor.device)
 
 
+def values_of(fingerprints: Sequence[torch.Tensor]) -> list[int]:
+    """Waits once for each device."""
+    devices = [x.device for x in fingerprints]
+    if len(set(devices)) == 1:
+        return torch.stack(tuple(fingerprints)).tolist()
+    read = {at: iter(values_of([x for x in fingerprints if x.device == at])) for at in set(devices)}
+    return [next(read[at]) for at in devices]
+
+
 def _has_memory(tensor: torch.Tensor) -> bool:
     """A wrapper such as a DTensor has none, nor has a parameter that FSDP has freed."""
     try:
@@ -65,9 +75,9 @@ def _crc(tensor: torch.Tensor) -> int:
 @functools.cache
 def _kernels(gpu: int | None) -> "Fingerprinter":
     from corechecker.launch.fingerprint import Fingerprinter
-    from corechecker.launch.runners import CompiledRunner, Runner
+    from corechecker.launch.runners import CompiledRunner, KernelRunner
 
     if gpu is None:
-        return Fingerprinter(Runner(), torch.device("cpu"), 1)
+        return Fingerprinter(KernelRunner(), torch.device("cpu"), 1)
     sms = torch.cuda.get_device_properties(gpu).multi_processor_count
     return Fingerprinter(CompiledRunner(gpu), torch.device("cuda", gpu), sms)

@@ -11,17 +11,9 @@ import numpy as np
 import torch
 from triton import __version__
 
-from corechecker.devices.base import LEDGER_CAPACITY, NO_TILES, Device
-from corechecker.errors import CheckError
-from corechecker.kernels import layout as at
-from corechecker.kernels.blocks import sm_ids_kernel
-from corechecker.kernels.numerics import INTERPRETED
-from corechecker.launch.gemm import DeviceLauncher, Form, KernelStages
-from corechecker.launch.plan import Grid, Hardware, set_words
-from corechecker.launch.runners import CompiledRunner, Runner
-from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm, Precision
-from corechecker.records.ledger import (
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.gemm import Gemm, Precision
+from corechecker.datatypes.ledger import (
     LATEST_BALLOTS,
     VOTE_SLOTS,
     Ballot,
@@ -31,14 +23,24 @@ from corechecker.records.ledger import (
     merge_late_votes,
     most_barred,
 )
-from corechecker.records.limit import Grade, checksum_weights
-from corechecker.records.tiling import Tiling, cdiv, shared_memory
+from corechecker.datatypes.limit import Grade, checksum_weights
+from corechecker.datatypes.tiling import Tiling, shared_memory
+from corechecker.devices.base import LEDGER_CAPACITY, Device
+from corechecker.errors import CheckError
+from corechecker.kernels import layout as at
+from corechecker.kernels.blocks import sm_ids_kernel, virtual_sms
+from corechecker.kernels.numerics import INTERPRETED
+from corechecker.launch.gemm import BoundGemm, DeviceLauncher, KernelStages
+from corechecker.launch.plan import Hardware, set_words
+from corechecker.launch.runners import CompiledRunner, KernelRunner
 
 AS_IT_IS = contextlib.nullcontext()
 
 
 class KernelDevice(Device):
-    def __init__(self, runner: Runner, sm_ids: int, capability: int, capacity: int) -> None:
+    has_kernels = True
+
+    def __init__(self, runner: KernelRunner, sm_ids: int, capability: int, capacity: int) -> None:
         """``sm_ids`` is the bound on SM ids, which may have gaps."""
         super().__init__()
         self.capability = capability
@@ -66,62 +68,56 @@ class KernelDevice(Device):
             hardware=Hardware(len(self.sms), words, capability, shared_memory(capability)),
             buffers=self._buffers,
             tiling_for=lambda gemm: device.tiling_for(gemm),
-            place=(lambda *grid: device.place(*grid)) if INTERPRETED.value else None,
         )
         self.synchronize()
 
-    @property
-    def with_kernels(self) -> "KernelDevice":
-        return self
-
     def checked_gemm(self, gemm: Gemm, call: int, faults: Sequence[ArmedFault] = ()) -> None:
         with self._lock, self.current():
-            form = self._bound_form(gemm, None)
-            audit = self.choose_audit(form.plan.tiles)
-            self.launcher.launch(form, gemm.a, gemm.b, gemm.out, call, audit, gemm, faults, faults)
+            bound = self._ready(gemm, None)
+            audit = self.choose_audit(bound.plan.tiles)
+            self.launcher.launch(bound, gemm.a, gemm.b, gemm.out, call, audit, gemm, faults, faults)
 
-    def checked_mm(self, form: Form, a: torch.Tensor, b: torch.Tensor, call: int) -> torch.Tensor:
-        """``checked_gemm`` for a product whose ``form`` came from ``launcher.known_mm``."""
+    def checked_mm(
+        self, bound: BoundGemm, a: torch.Tensor, b: torch.Tensor, call: int
+    ) -> torch.Tensor:
+        """``checked_gemm`` for a product whose ``bound`` came from ``launcher.known_mm``."""
         with self._lock:
-            is_spared = 0 < self.audit_chance <= self.audit_draws.random()  # saves a call
-            audit = NO_TILES if is_spared else self._audit_of(form.plan.tiles)
+            audit = self.choose_audit(bound.plan.tiles)
             if (context := self.current()) is AS_IT_IS:
-                return self.launcher.launch(form, a, b, None, call, audit)
+                return self.launcher.launch(bound, a, b, None, call, audit)
             with context:
-                return self.launcher.launch(form, a, b, None, call, audit)
+                return self.launcher.launch(bound, a, b, None, call, audit)
 
     @contextlib.contextmanager
     def stages(self, gemm: Gemm, tiling: Tiling | None = None) -> Iterator[KernelStages]:
         with self._lock, self.current():
-            yield KernelStages(self.launcher, gemm, self._bound_form(gemm, tiling))
+            yield KernelStages(self.launcher, gemm, self._ready(gemm, tiling))
 
-    def _bound_form(self, gemm: Gemm, tiling: Tiling | None) -> Form:
-        form = self.launcher.form_of(gemm, tiling)
-        if not form.launches:
+    def _ready(self, gemm: Gemm, tiling: Tiling | None) -> BoundGemm:
+        bound = self.launcher.bound_for(gemm, tiling)
+        if not bound.launches:
             if self.vet and tiling is None:
-                self.vet(gemm, form.plan.tiling)
-                if form.plan.tiling.fused and not self._fuses:
-                    return self._bound_form(gemm, None)
+                self.vet(gemm, bound.plan.tiling)
+                if bound.plan.tiling.fused and not self._fuses:
+                    return self._ready(gemm, None)
             try:
-                self.launcher.bind(gemm, form, check=True, remember=tiling is None)
+                self.launcher.bind(gemm, bound, check=True, remember=tiling is None)
             except Exception as error:
-                if tiling or not form.plan.tiling.fused:
+                if tiling or not bound.plan.tiling.fused:
                     raise
                 self.stop_fusing(f"it does not compile with Triton {__version__} ({error!r:.300})")
-                return self._bound_form(gemm, None)
-        return form
+                return self._ready(gemm, None)
+        return bound
 
     def stop_fusing(self, reason: str) -> None:
         with self._lock:
             super().stop_fusing(reason)
-            self.launcher.forget_forms()
+            self.launcher.forget_bound()
 
     def compile_ahead(self, gemms: Sequence[tuple[Tiling, Gemm]]) -> None:
-        launcher, jobs = self.launcher, []
         with self._lock, self.current():
-            for tiling, gemm in gemms:
-                jobs += launcher.jobs(gemm, launcher.form_of(gemm, tiling).plan)
-            launcher.runner.compile(jobs)
+            variants = [x for tiling, gemm in gemms for x in self.launcher.variants(gemm, tiling)]
+            self.launcher.runner.compile(variants)
 
     def drain(self) -> Ledger:
         with self._lock:
@@ -210,12 +206,12 @@ class CudaDevice(KernelDevice):
 
 
 class InterpretedDevice(KernelDevice):
-    """The real kernels on CPU tensors, over a few virtual SMs. Slow: for tests and tiny models."""
+    """The real kernels on CPU tensors, over a few virtual SMs. Slow: for tiny models."""
 
     name = "Triton's interpreter"
     simulated = True
     torch_device = torch.device("cpu")
-    sms = tuple(range(12))
+    sms = tuple(sorted(virtual_sms))
 
     def __init__(self, rank: int = 0, capacity: int = LEDGER_CAPACITY) -> None:
         if not INTERPRETED.value:
@@ -225,22 +221,16 @@ class InterpretedDevice(KernelDevice):
             )
         self.id = f"interpreted-{rank}"
         self._shuffle = random.Random(0)
-        super().__init__(Runner(), len(self.sms), 0, capacity)
+        super().__init__(KernelRunner(), len(self.sms), 0, capacity)
 
     def tilings(self, precision: Precision) -> Mapping[str, Tiling]:
         return {"small": Tiling(32, 64, 64, 8, 1, 1)}
 
-    def place(self, grid: Grid, excluded: int) -> Grid:
-        sms = self._shuffle.sample(self.sms, min(grid.blocks, len(self.sms)))
-        return self._place_on(sms, sms, grid.items, excluded)
-
-    def _place_on(self, first: list[int], later: list[int], items: int, excluded: int) -> Grid:
-        # Blocks run one after another here, so the first would empty the queue without a share.
-        working = sum(not self._buffers.sm_status[sm] & excluded for sm in first)
-        placement = torch.tensor([first, later], dtype=torch.int32, device="cpu")
-        return Grid(len(first), items, cdiv(items, max(working, 1)), placement)
-
     def current(self) -> contextlib.AbstractContextManager[object]:
+        """Deals the SMs afresh. The last block empties each queue, so the excluded come first."""
+        excluded = self._buffers.sm_status & (SmStatus.BARRED | SmStatus.QUARANTINED)
+        self._shuffle.shuffle(virtual_sms)
+        virtual_sms.sort(key=excluded.tolist().__getitem__, reverse=True)
         return np.errstate(all="ignore")  # a GPU overflows without a word
 
     def synchronize(self) -> None:

@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from corechecker import identity
+from corechecker.datatypes.gemm import DTYPES, Gemm
+from corechecker.datatypes.ledger import Ballot
+from corechecker.datatypes.limit import WIDEST_TILE
+from corechecker.datatypes.probes import TileProbe
 from corechecker.devices import Device
 from corechecker.distributed import this_rank
 from corechecker.files import write_atomically
 from corechecker.formats import EVIDENCE
-from corechecker.records.gemm import DTYPES, Gemm
-from corechecker.records.ledger import Ballot
-from corechecker.records.limit import WIDEST_TILE
-from corechecker.records.probes import TileProbe
 from corechecker.voting import rule_on
 
 MOST_BYTES = 32 << 20
@@ -51,10 +51,10 @@ class Collector:
             self._patience[device.id] = left - 1
         return left > 0
 
-    def capture(self, device: Device, gemm: Gemm, call: int, **place: str | int | None) -> None:
+    def capture(self, device: Device, gemm: Gemm, call: int, **origin: str | int | None) -> None:
         """Waits for the GEMM, and keeps a tile of it on which SMs differed, if there is one.
 
-        ``place`` goes into the file's metadata. A failure is only logged: the verdict matters more.
+        ``origin`` goes into the metadata. A failure is only logged: the verdict matters more.
         """
         assert self.folder is not None
         try:
@@ -63,7 +63,7 @@ class Collector:
                 if ballot is None or device.id in self._done:
                     return
                 self._done.add(device.id)
-            tile, facts = cut(gemm, ballot), _facts(device, gemm, ballot) | place
+            tile, facts = cut(gemm, ballot), _facts(device, gemm, ballot) | origin
             path = write(self.folder, tile, facts)
         except Exception as error:
             self._done.add(device.id)

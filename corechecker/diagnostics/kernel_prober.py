@@ -7,16 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from corechecker.devices.base import Device
-from corechecker.devices.kernel_device import KernelDevice
-from corechecker.kernels import probes
-from corechecker.kernels.layout import KernelConfig, Matrix, Problem
-from corechecker.kernels.numerics import INTERPRETED
-from corechecker.launch.faults import fault_table
-from corechecker.launch.plan import Grid, Hardware, Plan
-from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm
-from corechecker.records.probes import (
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.op_call import bits_of
+from corechecker.datatypes.probes import (
     LAPS,
     OPERATIONS,
     SIDE,
@@ -26,15 +20,21 @@ from corechecker.records.probes import (
     TileProbe,
     UnitProbe,
 )
-from corechecker.records.tiling import cdiv
+from corechecker.datatypes.tiling import cdiv
+from corechecker.devices.base import Device
+from corechecker.devices.kernel_device import KernelDevice
+from corechecker.kernels import probes
+from corechecker.kernels.layout import KernelConfig, Matrix, Problem
+from corechecker.kernels.numerics import INTERPRETED
+from corechecker.launch.faults import fault_table
+from corechecker.launch.plan import GemmPlan, Hardware
 
 FP8_CAPABILITY = 89
-BLOCKS_PER_SM = 4
-ROUNDS = 1 if INTERPRETED.value else 1024
+BLOCKS_PER_SM, ROUNDS = (1, 1) if INTERPRETED.value else (4, 1024)
 SQUARE_BYTES = 4 * SIDE * SIDE
 
-Common = tuple[torch.Tensor, torch.Tensor | None, int, int]
-"""What both kernels take: readings, placement, faults and the launch's number."""
+Common = tuple[torch.Tensor, int, int]
+"""What both kernels take: readings, faults and the launch's number."""
 
 Launched = tuple[list[tuple[torch.Tensor, torch.Tensor]], torch.Tensor]
 """Each operand with its copy on the device, and the blocks' results."""
@@ -55,26 +55,22 @@ class KernelProber:
 
     def poll(self, probe: Probe, faults: Sequence[ArmedFault]) -> Poll:
         device, torch_device = self._device, self._device.torch_device
-        grid = Grid(BLOCKS_PER_SM * self.sm_count, 1, 1)
-        if device.launcher.place is not None:
-            grid = device.launcher.place(grid, 0)
-        readings = torch.full(
-            (2, grid.blocks, probes.CELLS.value), -1, dtype=torch.int64, device=torch_device
-        )
+        blocks = BLOCKS_PER_SM * self.sm_count
+        readings = torch.full((2, blocks, probes.CELLS.value), -1, device=torch_device)
         table = fault_table(tuple(faults), torch_device).data_ptr() if faults else 0
-        common = readings, grid.placement, table, next(self._launches)
+        common = readings, table, next(self._launches)
         with device.current():
             if isinstance(probe, UnitProbe):
-                sent, results = self._launch_unit(probe, grid.blocks, common)
+                sent, results = self._launch_unit(probe, blocks, common)
             else:
-                sent, results = self._launch_tile(probe, grid.blocks, common)
+                sent, results = self._launch_tile(probe, blocks, common)
         one, other = readings.tolist()
         intact = [(block, *cells) for block, cells in enumerate(one) if cells == other[block]]
         return Poll(
             readings=[Reading(block, sm, x) for block, sm, last, x in intact if sm == last >= 0],
             result=lambda block: results[block].cpu().contiguous(),
-            operands_changed=not all(_same_bits(here, there.cpu()) for here, there in sent),
-            readings_changed=len(intact) < grid.blocks,
+            operands_changed=not all(torch.equal(bits_of(x), bits_of(y.cpu())) for x, y in sent),
+            readings_changed=len(intact) < blocks,
         )
 
     def _launch_unit(self, probe: UnitProbe, blocks: int, common: Common) -> Launched:
@@ -107,7 +103,7 @@ class KernelProber:
         a, b = (x.to(self._device.torch_device, copy=True) for x in (padded_a, padded_b))
         results = a.new_empty(blocks, m, n, dtype=torch.float32)
         gemm = Gemm(a=a, b=b, out=results[0], precision=probe.unit).grouped()
-        config = Plan(gemm, tiling, Hardware(self.sm_count, 1, 80, 0), False).config
+        config = GemmPlan(gemm, tiling, Hardware(self.sm_count, 1, 80, 0), False).config
         out = Matrix(results, m * n, n, 1)
         matrices = Matrix(a, 0, k, 1), Matrix(b, 0, n, 1), out, out
         probes.tile_kernel[(blocks,)](
@@ -131,7 +127,3 @@ def _limits(device: KernelDevice) -> tuple[int, int]:
         driver = triton.runtime.driver.active
         properties = driver.utils.get_device_properties(driver.get_current_device())
         return driver.get_current_target().arch, properties["max_shared_mem"]
-
-
-def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))

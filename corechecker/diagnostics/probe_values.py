@@ -8,8 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from corechecker.devices.simulated.arithmetic import operand
-from corechecker.records.probes import (
+from corechecker.datatypes.probes import (
     LAPS,
     OPERATIONS,
     RANGES,
@@ -20,12 +19,13 @@ from corechecker.records.probes import (
     TileProbe,
     UnitProbe,
 )
+from corechecker.devices.simulated.arithmetic import operand
 
 Array = npt.NDArray[Any]
 SHAPE = (3, SIDE, SIDE)
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     fraction_bits: int
     lowest: int  # the exponents of normal numbers
     highest: int
@@ -34,13 +34,13 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "bf16": Format(7, -126, 127, 56, 127),
-    "fp16": Format(10, -14, 15, 14, 127),
-    "tf32": Format(10, -126, 127, 56, 127),
-    "fp8": Format(3, -6, 7, 6, 4),
-    "fp32": Format(23, -126, 127, 60, 127),
-    "special": Format(23, -126, 127, 60, 127),
-    "fp64": Format(20, -1022, 1023, 480, 127),
+    "bf16": FloatFormat(7, -126, 127, 56, 127),
+    "fp16": FloatFormat(10, -14, 15, 14, 127),
+    "tf32": FloatFormat(10, -126, 127, 56, 127),
+    "fp8": FloatFormat(3, -6, 7, 6, 4),
+    "fp32": FloatFormat(23, -126, 127, 60, 127),
+    "special": FloatFormat(23, -126, 127, 60, 127),
+    "fp64": FloatFormat(20, -1022, 1023, 480, 127),
 }
 
 ERROR_PER_TERM = 2.0**-22
@@ -74,8 +74,8 @@ SPECIALS = {
 @np.errstate(all="ignore")
 def draw(unit: str, operation: str, values: str, seed: int) -> UnitProbe:
     """The same arguments always give the same probe."""
-    place = list(OPERATIONS).index(unit), OPERATIONS[unit].index(operation), RANGES.index(values)
-    random = np.random.default_rng([seed, *place])
+    indices = list(OPERATIONS).index(unit), OPERATIONS[unit].index(operation), RANGES.index(values)
+    random = np.random.default_rng([seed, *indices])
     if unit not in FORMATS:
         words = _integers(random, values)
     elif unit == "fp64":
@@ -97,27 +97,27 @@ def _integers(random: np.random.Generator, values: str) -> Array:
     return np.asarray(random.integers(-(2**31), 2**31, SHAPE) >> shift)
 
 
-def _floats(random: np.random.Generator, form: Format, values: str) -> Array:
+def _floats(random: np.random.Generator, dtype: FloatFormat, values: str) -> Array:
     signs = random.choice([-1.0, 1.0], SHAPE)
     if values == "whole numbers":
-        return np.asarray(signs * random.integers(1, form.whole + 1, SHAPE))
+        return np.asarray(signs * random.integers(1, dtype.whole + 1, SHAPE))
     if values == "mixed":
-        exponents = random.integers(-form.reach, form.reach + 1, SHAPE)
+        exponents = random.integers(-dtype.reach, dtype.reach + 1, SHAPE)
     else:
         # One size for each row of a and each column of b, or a sum would show only the largest.
         centres = {
             "near one": [1],
-            "small": list(range(2 - form.reach, 1)),
-            "large": list(range(2, form.reach + 1)),
-            "edges": [form.lowest - form.fraction_bits + 2, form.lowest, 0, form.highest],
+            "small": list(range(2 - dtype.reach, 1)),
+            "large": list(range(2, dtype.reach + 1)),
+            "edges": [dtype.lowest - dtype.fraction_bits + 2, dtype.lowest, 0, dtype.highest],
         }[values]
         exponents = random.choice(centres, (3, SIDE, 1)) - random.integers(3, size=SHAPE)
         exponents[1] = exponents[1].T.copy()
-    steps = 2**form.fraction_bits
+    steps = 2**dtype.fraction_bits
     floats: Array = np.ldexp(signs * (1 + random.integers(steps, size=SHAPE) / steps), exponents)
     if values == "edges":
-        places = random.integers(floats.size, size=30)
-        floats.flat[places] = [0.0, -0.0, np.inf, -np.inf, np.nan] * 6
+        indices = random.integers(floats.size, size=30)
+        floats.flat[indices] = [0.0, -0.0, np.inf, -np.inf, np.nan] * 6
     return floats
 
 

@@ -6,13 +6,13 @@ from typing import Protocol
 
 import torch
 
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.probes import OPERATIONS, Poll, Probe, Reading, TileProbe
 from corechecker.devices.base import Device
 from corechecker.devices.simulated.arithmetic import fingerprint
 from corechecker.devices.simulated.device import SimulatedDevice
 from corechecker.devices.simulated.injection import corrupt
 from corechecker.diagnostics.probe_values import reference
-from corechecker.records.fault import ArmedFault
-from corechecker.records.probes import OPERATIONS, Poll, Probe, Reading, TileProbe
 
 
 class Prober(Protocol):

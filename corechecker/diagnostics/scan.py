@@ -8,14 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from corechecker.devices import Device
-from corechecker.diagnostics.probe_values import draw, reference
-from corechecker.diagnostics.probers import prober_for
-from corechecker.intercept.overrides import bypassed
-from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import DTYPES
-from corechecker.records.ledger import VOTE_SLOTS, most_barred
-from corechecker.records.probes import (
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.gemm import DTYPES
+from corechecker.datatypes.ledger import VOTE_SLOTS, most_barred
+from corechecker.datatypes.probes import (
     OPERATIONS,
     RANGES,
     TENSOR_CORE_UNITS,
@@ -24,6 +20,10 @@ from corechecker.records.probes import (
     TileProbe,
     UnitProbe,
 )
+from corechecker.devices import Device
+from corechecker.diagnostics.probe_values import draw, reference
+from corechecker.diagnostics.probers import prober_for
+from corechecker.intercept.overrides import bypassed
 from corechecker.voting import Tally
 
 MOST_LAUNCHES = 8

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import torch
 
+from corechecker.datatypes.fault import ArmedFault, Fault, arm
+from corechecker.datatypes.gemm import DTYPES, Gemm, Precision
+from corechecker.datatypes.ledger import Ballot, Ledger
+from corechecker.datatypes.limit import ERROR_PER_TERM
+from corechecker.datatypes.tiling import Tiling
 from corechecker.devices import Device, open_device
 from corechecker.devices.fingerprints import fingerprint
 from corechecker.devices.simulated.arithmetic import operand
 from corechecker.diagnostics.scan import short_scan
 from corechecker.errors import CheckError
 from corechecker.intercept.overrides import bypassed
-from corechecker.records.fault import ArmedFault, Fault, arm
-from corechecker.records.gemm import DTYPES, Gemm, Precision
-from corechecker.records.ledger import Ballot, Ledger
-from corechecker.records.limit import ERROR_PER_TERM
-from corechecker.records.tiling import Tiling
 from corechecker.voting import Tally, rule_on
 
 DEPTH = 208
@@ -68,7 +68,7 @@ class _FailureError(Exception):
 def suites(device: Device, precision: Precision) -> list[list[Variant]]:
     """For each path: its tilings, one with a bias. The fused has a linear layer's three passes."""
     general, fused = device.tilings(precision), device.fused_tilings(precision)
-    passes = [(False, True), (False, False), (True, False)][: 3 if device.with_kernels else 1]
+    passes = [(False, True), (False, False), (True, False)][: 3 if device.has_kernels else 1]
     paths = (
         [Variant(precision, each, has_addend=name == "small") for name, each in general.items()],
         [
@@ -306,10 +306,10 @@ def _fingerprints_tell(device: Device) -> None:
     flat = values.to(device.torch_device)
     expected = int(fingerprint(flat))
     for tensor in flat, flat.repeat(1, 2)[:, :72], flat.T.contiguous().T:
-        for place in (0, 0), (-1, -1):
+        for corner in (0, 0), (-1, -1):
             if int(fingerprint(tensor)) != expected:
                 raise _FailureError(f"equal tensors differ with strides {tensor.stride()}")
-            tensor[place] ^= 1
+            tensor[corner] ^= 1
             if int(fingerprint(tensor)) == expected:
                 raise _FailureError(f"a flipped bit is missed with strides {tensor.stride()}")
-            tensor[place] ^= 1
+            tensor[corner] ^= 1

@@ -16,17 +16,19 @@ from corechecker.checker import (
     Checker,
     add_wrapper,
     begin_step,
-    check_next,
     close_if_abandoned,
     end_step,
     open_checker,
+    options_of,
 )
 from corechecker.errors import CheckError, CorruptionError
 from corechecker.hf_patches import evaluation
 from corechecker.hf_patches.checkpoints import TrainerCheckpoints
+from corechecker.hf_patches.passes import TrainerPasses
 from corechecker.intercept.patches import Patches
 from corechecker.options import Keywords, Options, require_bools
-from corechecker.reporting.counters import counters
+from corechecker.reporting.counters import Counters
+from corechecker.reporting.messages import LOG
 
 
 class CoreCheckerCallback(TrainerCallback):
@@ -64,6 +66,9 @@ class CoreCheckerCallback(TrainerCallback):
         self.evaluation_checker: Checker | None = None
         self._followed: weakref.WeakSet[Trainer] = weakref.WeakSet()
         self._has_passes = self._has_verdict = False  # in this step
+        self._is_in_step = False
+        self._passes: TrainerPasses | None = None
+        self._log_counters: Callable[[], None] | None = None
         self._run = contextlib.ExitStack()
         self._checkpoints = TrainerCheckpoints(
             start_afresh=start_afresh, allow_suspect=allow_suspect
@@ -91,8 +96,12 @@ class CoreCheckerCallback(TrainerCallback):
         if trainer is not None:
             # No callback hears of an exception, so a step that raises closes the checker itself.
             patches = self._run.enter_context(Patches())
+            self._passes = TrainerPasses(trainer, self.checker, patches)
             patches.wrap(trainer, "training_step", self._noting_passes)
-            patches.wrap(trainer, "log", functools.partial(_counting, self.checker))
+            checker, counters = self.checker, Counters(options_of(self.checker).run_dir)
+            self._log_counters = lambda: trainer.log(counters.of(checker.report()))
+            self._run.callback(vars(self).update, _passes=None, _log_counters=None)
+            patches.wrap(trainer, "log", functools.partial(_counting, checker, counters))
             patches.wrap(trainer, "_save_checkpoint", self._after_verdict)
             patches.wrap(trainer, "_load_best_model", self._checkpoints.choosing_best)
             if self._check_evaluation:
@@ -104,12 +113,14 @@ class CoreCheckerCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         assert self.checker is not None
-        if state.global_step + 1 >= state.max_steps:
-            check_next(self.checker)  # the final model should not end in unchecked steps
         self._has_passes = self._has_verdict = False
-        begin_step(self.checker)
+        if self._passes is not None:
+            self._passes.forget()
+        self._is_in_step = True
+        begin_step(self.checker, is_last=state.global_step + 1 >= state.max_steps)
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._is_in_step = False
         # Raising is the only way out: with should_training_stop the update is still applied.
         if not self._has_verdict:
             self._closing_on_error(self._end_step)()
@@ -135,7 +146,10 @@ class CoreCheckerCallback(TrainerCallback):
         @functools.wraps(training_step)
         def noted(*args: Any, **kwargs: Any) -> Any:
             self._has_passes = True
-            return training_step(*args, **kwargs)
+            # A callback may call it for ends of its own, and a subclass with other arguments.
+            if self._passes is None or not self._is_in_step or len(args) < 2:
+                return training_step(*args, **kwargs)
+            return self._passes.run(training_step, *args, **kwargs)
 
         return self._closing_on_error(noted)
 
@@ -189,18 +203,30 @@ class CoreCheckerCallback(TrainerCallback):
                 with self._run:
                     if self.checker is not None:
                         end_step(self.checker, error)
+                    if isinstance(error, CorruptionError):
+                        self._log_finding()
                 raise
 
         return guarded
 
+    def _log_finding(self) -> None:
+        """The Trainer will not come to its next log."""
+        try:
+            if self._log_counters is not None:
+                self._log_counters()
+        except Exception:
+            LOG.exception("corechecker could not give the finding to the Trainer's loggers.")
 
-def _counting(checker: Checker, log: Callable[..., None]) -> Callable[..., None]:
+
+def _counting(
+    checker: Checker, counters: Counters, log: Callable[..., None]
+) -> Callable[..., None]:
     """Adds the counters to the logs. By ``on_log``, TensorBoard and W&B have had their turn."""
 
     @functools.wraps(log)
     def counting(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs or "train_loss" in logs:  # and not an evaluation's metrics
-            logs.update(counters(checker.report()))
+            logs.update(counters.of(checker.report()))
         log(logs, *args, **kwargs)
 
     return counting

@@ -10,9 +10,10 @@ from typing import Any
 
 from corechecker.distributed import this_rank
 from corechecker.hf_patches import best_model
-from corechecker.recovery import discovery, external
+from corechecker.record.checkpoint import Checkpoint
 from corechecker.recovery.collective import World
 from corechecker.recovery.errors import ResumeError, SaveError
+from corechecker.recovery.inspection import external
 from corechecker.recovery.selection import Choice
 from corechecker.recovery.store import Store
 
@@ -33,7 +34,7 @@ class TrainerCheckpoints:
         @functools.wraps(train)
         def steered(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
             in_use = callback in trainer.callback_handler.callbacks
-            if resume_from_checkpoint and in_use and _shares_a_folder(trainer.args):
+            if resume_from_checkpoint and in_use and _has_one_folder(trainer.args):
                 self._chosen = _, taken = self._choose(trainer, resume_from_checkpoint)
                 resume_from_checkpoint = taken.chosen and str(taken.chosen.path)
             try:
@@ -47,7 +48,7 @@ class TrainerCheckpoints:
     def begin(self, trainer: Any, resumed_from: Any) -> None:
         """A checkpoint that ``steer`` had no say in can only be refused."""
         args, chosen, self._chosen = trainer.args, self._chosen, None
-        if not _shares_a_folder(args) or trainer.state.is_hyper_param_search:
+        if not _has_one_folder(args) or trainer.state.is_hyper_param_search:
             return
         if chosen is None and resumed_from:
             chosen = self._choose(trainer, resumed_from)
@@ -81,7 +82,8 @@ class TrainerCheckpoints:
         @functools.wraps(load)
         def chosen() -> None:
             if self._run is not None:
-                best_model.choose(*self._run[:2], allow_suspect=self._allow_suspect)
+                trainer, store, _ = self._run
+                best_model.choose(trainer, store.directory, allow_suspect=self._allow_suspect)
             load()
 
         return chosen
@@ -94,7 +96,9 @@ class TrainerCheckpoints:
                 World(),
                 keep=limit or 0,
                 ours=lambda each: external.TRAINER_NAME.fullmatch(each.path.name) is not None,
-                spare=World().on_rank0(lambda: best_model.needed(trainer, store, final=final)),
+                spare=World().on_rank0(
+                    lambda: best_model.needed(trainer, store.directory, final=final)
+                ),
                 final=final,
             )
 
@@ -136,11 +140,11 @@ class TrainerCheckpoints:
         return store, taken
 
 
-def _shares_a_folder(args: Any) -> bool:
+def _has_one_folder(args: Any) -> bool:
     return not args.save_on_each_node or args.world_size == 1
 
 
-def _require_same_size(model: Any, chosen: discovery.Checkpoint) -> None:
+def _require_same_size(model: Any, chosen: Checkpoint) -> None:
     ours = external.dimensions(getattr(getattr(model, "config", None), "__dict__", {}))
     for name, size in chosen.contents.model.items():
         if ours.get(name, size) != size:

@@ -4,7 +4,6 @@ import contextlib
 from typing import Any, Unpack
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
@@ -12,14 +11,21 @@ from corechecker.checker import (
     Checker,
     add_wrapper,
     begin_step,
-    check_next,
     end_step,
     evaluating,
     history,
+    options_of,
 )
 from corechecker.errors import CheckError
+from corechecker.integrations.lightning_passes import LightningPasses
+from corechecker.intercept.patches import Patches
 from corechecker.options import Keywords, Options, require_bools
-from corechecker.reporting.counters import counters
+from corechecker.reporting.counters import Counters
+
+try:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+except ImportError:
+    from pytorch_lightning import Callback, LightningModule, Trainer  # type: ignore[assignment]
 
 __all__ = ["CoreCheckerCallback"]
 
@@ -41,14 +47,18 @@ class CoreCheckerCallback(Callback):
         self._run = contextlib.ExitStack()
         self._waiting = contextlib.ExitStack()
         self._in_step = self._had_backward = self._is_last = False
-        self._logged: int | None = None
+        self._logged: tuple[int, int] | None = None  # the steps and the findings by then
+        self._counters = Counters(None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         checker = Checker(pl_module, self._options, first_step=trainer.global_step)
         self.checker, self._logged = self._run.enter_context(checker), None
         if (wrapper := trainer.strategy.model) is not None:
             add_wrapper(checker, wrapper)
-        if not pl_module.automatic_optimization:
+        self._counters = Counters(options_of(checker).run_dir)
+        if pl_module.automatic_optimization:
+            LightningPasses(trainer, checker, self, self._run.enter_context(Patches()))
+        else:
             for optimizer in trainer.optimizers:
                 self._hook_optimizer(optimizer)
 
@@ -107,9 +117,7 @@ class CoreCheckerCallback(Callback):
     def _begin_step(self, *hook_arguments: object) -> None:
         self._waiting.close()
         if self.checker is not None and not self._in_step:
-            if self._is_last:
-                check_next(self.checker)
-            begin_step(self.checker)
+            begin_step(self.checker, is_last=self._is_last)
             self._in_step, self._had_backward = True, False
 
     def _end_step(self, *hook_arguments: object) -> None:
@@ -138,10 +146,12 @@ class CoreCheckerCallback(Callback):
             return
         past = history(self.checker)
         done = past.next_step
-        if past.steps and done != self._logged and done % every == 0:
-            self._logged = done
+        if not past.steps or done % every:
+            return
+        if (now := (done, (report := self.checker.report()).findings_total)) != self._logged:
+            self._logged = now
             for logger in trainer.loggers:
-                logger.log_metrics(counters(self.checker.report()), step=done - 1)
+                logger.log_metrics(self._counters.of(report), step=done - 1)
 
 
 def _feeds_last_update(trainer: Trainer, batch_idx: int) -> bool:

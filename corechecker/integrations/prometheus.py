@@ -1,4 +1,4 @@
-"""Prometheus metrics. docs/monitoring.md lists them."""
+"""Prometheus metrics. docs/interface.md lists them."""
 
 import math
 import os
@@ -11,13 +11,11 @@ from pathlib import Path
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Metric, write_to_textfile
 from prometheus_client.registry import Collector
 
-from corechecker.checker import listen_to_all
+from corechecker.checker import listen
 from corechecker.distributed import this_rank
-from corechecker.records.findings import Report
-from corechecker.reporting.announcer import LOG
-from corechecker.reporting.counters import counts_between
-from corechecker.reporting.messages import MEASURES
-from corechecker.runtime.result import StepResult
+from corechecker.record.findings import Report
+from corechecker.reporting.messages import LOG, MEASURES
+from corechecker.runtime.verdict import Listener, Verdict
 
 __all__ = ["export_metrics"]
 
@@ -46,17 +44,16 @@ def export_metrics(
         exporter = _Exporter()
         registry.register(exporter)
         _exporters[registry] = exporter
-        listen_to_all(exporter)
+        listen(exporter)
     exporter.folder = folder
 
 
-class _Exporter(Collector):
-    """A listener. Each rank counts only its own findings, so that sums over ranks are true."""
+class _Exporter(Collector, Listener):
+    """Each rank counts only its own findings, so that sums over ranks are true."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
         self._own = CollectorRegistry()
-        self._before: Report | None = None
         self._written = -math.inf
         self._warned = False
 
@@ -69,6 +66,8 @@ class _Exporter(Collector):
         self._steps = counter("steps", "Steps that have ended.")
         self._checked = counter("steps_checked", "Steps that were checked.")
         self._failed = counter("steps_failed", "Steps that were due and could not be checked.")
+        self._rerun = counter("steps_rerun", "Suspicious steps that were run again.")
+        self._recovered = counter("steps_recovered", "Those whose anomaly did not come back.")
         self._gemms = counter("gemms_checked", "GEMMs that were checked.")
         self._tiles = counter("tiles_replayed", "Tiles that were replayed, with audits.")
         self._unchecked = counter("unchecked_calls", "Calls that no check could see.", "op")
@@ -81,39 +80,40 @@ class _Exporter(Collector):
     def collect(self) -> Iterable[Metric]:
         return self._own.collect()
 
-    def step_ended(self, result: StepResult) -> None:
+    def step_ended(self, verdict: Verdict) -> None:
         rank = this_rank()
-        self._steps.labels(rank).inc(not result.inference)
-        self._checked.labels(rank).inc(result.checked and not result.inference)
-        self._failed.labels(rank).inc(bool(result.problems) and not result.inference)
-        if result.checked or result.problems:
-            self._count(result, rank)
-        if result.checked:
+        self._steps.labels(rank).inc(not verdict.inference)
+        self._checked.labels(rank).inc(verdict.checked and not verdict.inference)
+        self._failed.labels(rank).inc(bool(verdict.problems) and not verdict.inference)
+        self._rerun.labels(rank).inc(verdict.suspicion.rerun)
+        self._recovered.labels(rank).inc(verdict.suspicion.recovered)
+        if verdict.checked or verdict.problems:
+            self._count(verdict, rank)
+        if verdict.checked:
             self._time.labels(rank).set_to_current_time()
             for measure in MEASURES:
-                for check, share in result.coverage.get(measure, {}).items():
+                for check, share in verdict.coverage.get(measure, {}).items():
                     self._coverage.labels(rank, measure, check).set(share)
         overdue = time.monotonic() - self._written > _SECONDS_BETWEEN_FILES
-        if overdue or result.findings or result.problems:
+        if overdue or verdict.findings or verdict.problems:
             self._write()
 
     def closed(self, report: Report) -> None:
-        self._before = None
         self._write()
 
-    def _count(self, result: StepResult, rank: int) -> None:
-        assert result.report is not None
-        report = result.report()
-        counts, self._before = counts_between(self._before, report), report
-        self._gemms.labels(rank).inc(counts.gemms_checked)
-        self._tiles.labels(rank).inc(counts.tiles_replayed)
+    def _count(self, verdict: Verdict, rank: int) -> None:
+        report = verdict.report
+        self._gemms.labels(rank).inc(verdict.gemms_checked)
+        self._tiles.labels(rank).inc(verdict.tiles_replayed)
         self._simulated.labels(rank).set(report.simulated)
-        for op, calls in counts.unchecked.items():
+        for op, calls in verdict.unchecked.items():
             self._unchecked.labels(rank, op).inc(calls)
-        for kind, number in Tally((f.device, f.check, f.outcome) for f in result.own).items():
+        for kind, number in Tally(
+            (f.device, f.check, f.outcome) for f in verdict.own_findings
+        ).items():
             self._findings.labels(rank, *kind).inc(number)
-        for device in result.devices:
-            for sm in result.faulty_sms.get(device.id, ()):
+        for device in verdict.devices:
+            for sm in report.faulty_sms.get(device.id, ()):
                 self._convicted.labels(rank, device.id, sm).set(1)
 
     def _write(self) -> None:

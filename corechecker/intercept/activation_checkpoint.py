@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from corechecker.intercept.hooks import Function as Function
-from corechecker.intercept.hooks import Observer as Observer
-from corechecker.intercept.hooks import Router
+from corechecker.intercept.hooks import Function, Observer, Router
 
 
 def reentrant(router: Router, forward: Function) -> Any:
@@ -28,18 +26,16 @@ def reentrant(router: Router, forward: Function) -> Any:
 
 def non_reentrant(router: Router, generator: Callable[..., Iterator[None]]) -> Any:
     """torch runs the function itself while this generator waits, and ``function`` later."""
-    arguments, original = _arguments_of(generator), contextlib.contextmanager(generator)
+    bind, original = inspect.signature(generator).bind, contextlib.contextmanager(generator)
 
     @functools.wraps(generator)
     def observed(function: Function, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         if not _will_recompute(router):
             yield from generator(function, *args, **kwargs)
             return
-        observer = router.observe()
-        with (
-            original(_observed(function, observer), *args, **kwargs),
-            observer(arguments(function, *args, **kwargs), None),
-        ):
+        # The function's own are ``*args`` of the generator, or from torch 2.14 ``args``.
+        observer, own = router.observe(), bind(function, *args, **kwargs).arguments.get("args", ())
+        with original(_observed(function, observer), *args, **kwargs), observer(own, None):
             yield
 
     return observed
@@ -50,8 +46,7 @@ def te_non_reentrant(router: Router, hooks: Callable[..., AbstractContextManager
 
     @contextlib.contextmanager
     def observed(frame: Any, args: Sequence[Any], kwargs: Any) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(hooks(frame, args, kwargs))
+        with hooks(frame, args, kwargs), contextlib.ExitStack() as stack:
             if _will_recompute(router):
                 observer = router.observe()
                 frame.recompute_fn = _observed(frame.recompute_fn, observer)
@@ -71,13 +66,6 @@ def without_output(router: Router, checkpoint: Function) -> Any:
         return checkpoint(owner, run_function, *args, **kwargs)
 
     return observed
-
-
-@functools.lru_cache(maxsize=2)
-def _arguments_of(generator: Function) -> Callable[..., Sequence[Any]]:
-    """Picks the function's own from a call. They are ``*args``, or from torch 2.14 ``args``."""
-    bind = inspect.signature(generator).bind
-    return lambda *args, **kwargs: bind(*args, **kwargs).arguments.get("args", ())
 
 
 def _will_recompute(router: Router) -> bool:

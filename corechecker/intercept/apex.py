@@ -3,12 +3,14 @@
 Megatron looks each function up in its module at every call, so that is where it is replaced.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from corechecker.intercept.hooks import Function, Router
+from corechecker.intercept.kernel_call import ExtensionCall
 
 
 def accumulate(op: str, router: Router, native: Function) -> Function:
@@ -25,20 +27,12 @@ def accumulate(op: str, router: Router, native: Function) -> Function:
                 else:  # the CPU has no out_dtype
                     dw.addmm_(a.to(dw.dtype), b.to(dw.dtype))
         else:
-            flops = 2 * x.numel() * dy.shape[-1]
-            router.run_extension(
-                op, lambda: native(x, dy, dw), read=(x, dy), written=(dw,), flops=flops
-            )
+            flops, run = 2 * x.numel() * dy.shape[-1], functools.partial(native, x, dy, dw)
+            router.run_extension(ExtensionCall(op, run, dw.device, flops, (x, dy), (dw,)))
 
     return checked
 
 
-def grouped(router: Router, native: Function) -> Function:
-    """The experts' GEMMs under ``--moe-use-legacy-grouped-gemm``."""
-
-    def listed(*args: Any, **kwargs: Any) -> Any:
-        result, a = native(*args, **kwargs), args[0] if args else kwargs["a"]
-        router.list_unchecked("grouped_gemm::gmm", flops=2 * a.numel() * result.shape[-1])
-        return result
-
-    return listed
+def grouped_flops(result: Tensor, /, a: Tensor, *others: Any, **options: Any) -> int:
+    """Of the experts' GEMMs under ``--moe-use-legacy-grouped-gemm``."""
+    return 2 * a.numel() * result.shape[-1]

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
-from corechecker.records.op_call import RerunSpec
+from corechecker.datatypes.op_call import RerunSpec, unbroadcast
 
 KEYS_PER_BLOCK = 32
 """The fewest that a backward kernel is taken to add up at a time."""
@@ -18,6 +18,13 @@ KEYS_PER_BLOCK = 32
 UNIT_ROUNDOFF = 2.0**-24
 BACKWARD = "backward", "bwd"
 """How such an op's name ends."""
+
+Named = Mapping[str, Any]
+"""A call's arguments, by their ``usual_name``."""
+
+_USUAL = {"query": "q", "key": "k", "value": "v", "grad_out": "dout"}  # SDPA's
+_USUAL |= {"p_dropout": "dropout_p", "gen": "generator"}
+_QKV, _MASKS = ("q", "k", "v"), ("attn_mask", "attn_bias")
 
 
 class Axes(NamedTuple):
@@ -36,19 +43,9 @@ def _axes(op: str) -> Axes:
     return SDPA if op.startswith("_scaled_dot") else PACKED if "varlen" in op else FIXED
 
 
-def _axes_of(op: str, named: Mapping[str, Any]) -> Axes:
-    """From version 3 on, one op of FlashAttention takes both fixed and packed batches."""
-    return _axes(op) if named.get("cu_seqlens_k") is None else PACKED
-
-
-@functools.cache
-def _names(op: str) -> tuple[str, str, str]:
-    return ("query", "key", "value") if _axes(op) is SDPA else ("q", "k", "v")
-
-
 def fits(op: str, arguments: Collection[str]) -> bool:
     """Whether this release of the op has the arguments that its twin goes by."""
-    needed = {*_names(op), "softmax_scale" if "::" in op else "dropout_p"}
+    needed = {*_QKV, "softmax_scale" if "::" in op else "dropout_p"}
     if _axes(op) is not SDPA and op.endswith(BACKWARD):
         needed |= {"dout", "dq", "dk", "dv"}
     if _axes(op) is PACKED:
@@ -57,63 +54,53 @@ def fits(op: str, arguments: Collection[str]) -> bool:
 
 
 def usual_name(argument: str) -> str:
-    """What flash-attn's own ops call an argument of another build."""
-    return {"p_dropout": "dropout_p", "gen_": "generator"}.get(argument, argument.rstrip("_"))
+    """What flash-attn's own ops call an argument of SDPA's, or of another build's."""
+    return _USUAL.get(name := argument.rstrip("_"), name)
 
 
-def is_usual(op: str, named: Mapping[str, Any]) -> bool:
+def is_usual(op: str, named: Named) -> bool:
     """Whether a call of another build is as in training. Caches and padding leave gaps."""
     given = {name for name, x in named.items() if isinstance(x, Tensor)}
     given -= {"alibi_slopes", "rng_state"}
     if {"cu_seqlens_q", "cu_seqlens_k"} <= given:
         given -= {"cu_seqlens_q", "cu_seqlens_k"}
     gradients = {"dout", "out", "softmax_lse", "dq", "dk", "dv"} if op.endswith(BACKWARD) else ()
-    return given == {*_names(op), *gradients}
+    return given == {*_QKV, *gradients}
 
 
-def rerun_spec(
-    op: str,
-    named: Mapping[str, Any],
-    plain: RerunSpec,
-    run_with: Callable[[dict[str, Tensor]], Any],
-) -> RerunSpec:
-    axes = _axes_of(op, named)
-    if any(named[name].dim() != 3 + (axes.batch is not None) for name in _names(op)):
+def rerun_spec(op: str, named: Named, plain: RerunSpec) -> RerunSpec:
+    # From version 3 on, one op of FlashAttention takes both fixed and packed batches.
+    axes = _axes(op) if named.get("cu_seqlens_k") is None else PACKED
+    if any(named[name].dim() != 3 + (axes.batch is not None) for name in _QKV):
         return plain  # torch will refuse it
     if op.endswith(BACKWARD):
-        return _backward(op, named, plain)
-    return _forward(op, named, plain, run_with)
+        return _backward(op, named, axes, plain)
+    return _forward(named, axes, plain)
 
 
-def flops(op: str, named: Mapping[str, Any]) -> int:
+def flops(op: str, named: Named) -> int:
     """As if no window cut the keys short, and every packed sequence had the mean length."""
-    q, k, v = map(named.get, _names(op))
+    q, k, v = map(named.get, _QKV)
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return 0
-    q_sizes, k_sizes = tuple(q.shape), tuple(k.shape)  # slicing a torch.Size is slow
-    keys = k_sizes[(PACKED if len(k_sizes) == 3 else _axes(op)).token]
-    if named.get("cu_seqlens_k") is not None:
-        keys //= max(1, len(named["cu_seqlens_k"]) - 1)
-    forward = 2 * math.prod(q_sizes[:-1]) * keys * (q_sizes[-1] + v.shape[-1])
-    forward //= 2 if named.get("is_causal") or named.get("causal") else 1
-    return int(forward * 5 // 2 if op.endswith(BACKWARD) else forward)
+    ends, causal = named.get("cu_seqlens_k"), named.get("is_causal") or named.get("causal")
+    return _flops(op, q.shape, k.shape, v.shape, 0 if ends is None else len(ends), bool(causal))
 
 
-def _forward(
-    op: str,
-    named: Mapping[str, Any],
-    plain: RerunSpec,
-    run_with: Callable[[dict[str, Tensor]], Any],
-) -> RerunSpec:
+@functools.lru_cache(maxsize=256)
+def _flops(op: str, q: torch.Size, k: torch.Size, v: torch.Size, ends: int, causal: bool) -> int:
+    keys = k[(PACKED if len(k) == 3 else _axes(op)).token] // max(1, ends - 1)
+    forward = 2 * math.prod(q[:-1]) * keys * (q[-1] + v[-1]) // (2 if causal else 1)
+    return forward * 5 // 2 if op.endswith(BACKWARD) else forward
+
+
+def _forward(named: Named, axes: Axes, plain: RerunSpec) -> RerunSpec:
     """A placement rotates the batch and the heads. Each (batch, head) is a problem of its own."""
-    axes, names = _axes_of(op, named), _names(op)
-    q, k, _ = (named[name] for name in names)
+    q, k, v = named["q"], named["k"], named["v"]
     batch = 1 if axes.batch is None else q.shape[axes.batch]
     heads = k.shape[axes.head]
     group = q.shape[axes.head] // max(heads, 1)
-    masks = {
-        name: named[name] for name in ("attn_mask", "attn_bias") if named.get(name) is not None
-    }
+    masks = [named[name] for name in _MASKS if named.get(name) is not None]
 
     def outputs(result: Any) -> list[Tensor]:
         out, sums = (result, None) if isinstance(result, Tensor) else result[:2]
@@ -127,13 +114,13 @@ def _forward(
         if not placement:
             return plain.run(0)
         by_head, by_batch = divmod(placement, batch)
-        changed = {
-            name: _rotated(named[name], {axes.batch: by_batch, axes.head: by_head * step})
-            for name, step in zip(names, (group, 1, 1), strict=True)
+        rotated = {
+            id(x): _rotated(x, {axes.batch: by_batch, axes.head: by_head * step})
+            for x, step in ((q, group), (k, 1), (v, 1))
         }
-        for name, mask in masks.items():
-            changed[name] = _rotated(mask, {-4: by_batch, -3: by_head * group})
-        return run_with(changed)
+        rotated |= {id(x): _rotated(x, {-4: by_batch, -3: by_head * group}) for x in masks}
+        assert plain.on is not None
+        return plain.on(lambda x: rotated.get(id(x), x)).run(0)
 
     def unplace(outputs: list[Tensor], placement: int) -> list[Tensor]:
         by_head, by_batch = divmod(placement, batch)
@@ -145,7 +132,7 @@ def _forward(
 
     # Dropout draws by position. Any other tensor, such as ALiBi's slopes, a paged cache or FP8's
     # scales, is laid out by batch or head in its own way.
-    known = {*names, *masks, "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "leftpad_k"}
+    known = {*_QKV, *_MASKS, "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "leftpad_k"}
     tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
     pinned = (
         named.get("dropout_p") or tensors.keys() - known or any(map(_overlaps, tensors.values()))
@@ -156,7 +143,7 @@ def _forward(
     )
 
 
-def _tokens(named: Mapping[str, Any], side: str, rows: int) -> int:
+def _tokens(named: Named, side: str, rows: int) -> int:
     """Rows after the last packed sequence are not written."""
     ends = named.get(f"cu_seqlens_{side}")
     return rows if ends is None else min(rows, int(ends[-1]))
@@ -183,15 +170,12 @@ def _rotated(x: Tensor, shifts: Mapping[int | None, int]) -> Tensor:
     if not moving:
         return x
     moved = x.new_empty_strided(x.shape, x.stride())
-    stored = tuple(slice(None) if stride else slice(1) for stride in x.stride())
-    moved[stored].copy_(x[stored].roll(list(moving.values()), list(moving)))
+    unbroadcast(moved).copy_(unbroadcast(x).roll(list(moving.values()), list(moving)))
     return moved
 
 
-def _backward(op: str, named: Mapping[str, Any], plain: RerunSpec) -> RerunSpec:
-    axes = _axes_of(op, named)
-    q, k, v = (named[name] for name in _names(op))
-    grad = next(named[name] for name in ("grad_out", "grad_out_", "dout") if name in named)
+def _backward(op: str, named: Named, axes: Axes, plain: RerunSpec) -> RerunSpec:
+    q, k, v, grad = named["q"], named["k"], named["v"], named["dout"]
     if grad is None or not (q.numel() and k.numel()):
         return plain
     queries = _tokens(named, "q", q.shape[axes.token])
@@ -246,7 +230,7 @@ def gradient_slack(
 
     Two fp32 sums of the same n terms differ by at most 2·(n - 1)·u·Σ|term|. The terms that come in
     any order are dQ's blocks of keys and, unless ``heads_in_order``, the query heads that share a
-    dK and a dV. docs/other-ops.md bounds Σ|term|.
+    dK and a dV. docs/what-is-checked.md bounds Σ|term|.
     """
 
     def largest(x: Tensor) -> Tensor:

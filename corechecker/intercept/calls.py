@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from corechecker import torch_private
+from corechecker.datatypes.op_call import RerunSpec, Swap, default_generator, swapped, tensors_in
+from corechecker.datatypes.ops import MATRIX_KINDS, OPS, OpKind, kind_of, short_name
 from corechecker.intercept import attention
-from corechecker.records.op_call import RerunSpec, Swap, default_generator, swapped, tensors_in
-from corechecker.records.ops import MATRIX_KINDS, OPS, OpKind, kind_of, short_name
 
 
 class Overload:
@@ -33,20 +33,18 @@ class Overload:
         is_flash_build = self.kind is OpKind.ATTENTION and name not in OPS
         self.is_choosy = is_flash_build or (self.on_gpu and self.op.startswith("convolution"))
         """Only some of its calls can have a twin."""
-        self.is_plain = self.kind is OpKind.REPEATABLE and not (self.written or self.is_random)
-        """It only returns tensors, as most small ops do."""
-        if is_flash_build:
+        if self.kind is OpKind.ATTENTION:
             self.names = list(map(attention.usual_name, self.names))
+        if is_flash_build:
             self.written = ["dq", "dk", "dv"]  # their schemas name others, or none
 
 
 @dataclasses.dataclass(slots=True)
 class Call:
     of: Overload
-    kernel: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-    """The one that would have run, but for us. It takes the next three."""
+    kernel: Callable[[tuple[Any, ...], dict[str, Any]], Any]
+    """The one that would have run, but for us. It takes the next two."""
 
-    keyset: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     _inputs: list[Tensor] | None = None
@@ -78,40 +76,30 @@ class Call:
                 return None if moves else device
         return None
 
-    def run(self) -> Any:
-        return self.kernel(self.keyset, self.args, self.kwargs)
+    def run(self, placement: int = 0) -> Any:
+        return self.kernel(self.args, self.kwargs)
 
     def rerun_spec(self) -> RerunSpec:
-        if self.of.is_plain:
-            return RerunSpec(run=lambda _: self.run(), on=self._on)
-        named, device = self._named(), self.device
+        named, device, kind = self._named(), self.device, self.of.kind
         written = tensors_in([named.get(name) for name in self.of.written])
         generator = None
-        if device is not None and named.get("dropout_p", self.of.is_random):
+        if device is not None and kind is OpKind.CUSTOM:  # it may draw without saying so
+            generator = default_generator(device)
+        elif device is not None and named.get("dropout_p", self.of.is_random):
             generator = named.get("generator") or default_generator(device)
 
         def outputs(result: Any) -> list[Tensor]:
             if (offsets := named.get("offs")) is not None:
                 return _groups(result, self.args[0], self.args[1], offsets)
-            if self.of.kind is OpKind.CUSTOM:  # it may both return and write
+            if kind is OpKind.CUSTOM:  # it may both return and write
                 return [*tensors_in(result), *written]
             return tensors_in(result) or written  # some in-place ops return nothing
 
-        if self.of.kind is OpKind.ATTENTION:
-            plain = RerunSpec(
-                run=lambda _: self.run(), written=written, generator=generator, on=self._on
-            )
-            return attention.rerun_spec(self.op, named, plain, self._run_with)
-        if self.of.kind is OpKind.CUSTOM and device is not None:  # it may draw without saying so
-            generator = default_generator(device)
-        return RerunSpec(
-            run=lambda _: self.run(),
-            outputs=outputs,
-            written=written,
-            generator=generator,
-            on=self._on,
-            writes_in_part=self.of.kind in (OpKind.UNREPEATABLE, OpKind.CUSTOM),
-        )
+        spec = RerunSpec(run=self.run, written=written, generator=generator, on=self._on)
+        if kind is OpKind.ATTENTION:
+            return attention.rerun_spec(self.op, named, spec)
+        spec.outputs, spec.writes_in_part = outputs, kind in (OpKind.UNREPEATABLE, OpKind.CUSTOM)
+        return spec
 
     def flops(self, result: Any) -> int | None:
         if not self.of.is_matrix_op:
@@ -133,17 +121,12 @@ class Call:
 
     def _on(self, swap: Swap) -> RerunSpec:
         args, kwargs = swapped(self.args, swap), self.kwargs and swapped(self.kwargs, swap)
-        return Call(self.of, self.kernel, self.keyset, args, kwargs).rerun_spec()
+        return Call(self.of, self.kernel, args, kwargs).rerun_spec()
 
     def _named(self) -> dict[str, Any]:
         named = self.of.defaults | self.kwargs
         named.update(zip(self.of.names, self.args))  # noqa: B905 - its keyword is slow
         return named
-
-    def _run_with(self, changed: dict[str, Tensor]) -> Any:
-        args = [changed.get(name, x) for name, x in zip(self.of.names, self.args, strict=False)]
-        kwargs = {name: changed.get(name, x) for name, x in self.kwargs.items()}
-        return self.kernel(self.keyset, tuple(args), kwargs)
 
     def _repeats(self) -> bool:
         if self.of.kind is OpKind.ATTENTION:

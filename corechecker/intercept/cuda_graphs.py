@@ -8,7 +8,6 @@ import torch
 
 from corechecker import torch_private
 from corechecker.intercept.hooks import Function, Router
-from corechecker.records.ops import CUDA_GRAPH
 from corechecker.torch_private import GRAPH_MODULE, graph_warmup
 
 # Inductor's warm-up runs are counted, so that the stack is searched for one only while one runs.
@@ -48,13 +47,3 @@ def ungraphed(router: Router, run: Function) -> Function:
         return (torch_private.run_without_graph if router.active else run)(*args, **kwargs)
 
     return chosen
-
-
-def listed(router: Router, replay: Function) -> Function:
-    """A graph that the program has captured itself cannot be run in any other way."""
-
-    def listing(*args: Any, **kwargs: Any) -> Any:
-        router.list_unchecked(CUDA_GRAPH, None)
-        return replay(*args, **kwargs)
-
-    return listing

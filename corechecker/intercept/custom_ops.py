@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from corechecker import torch_private
-from corechecker.records.ops import FLASH_NAMESPACE, OPS
+from corechecker.datatypes.ops import FLASH_NAMESPACE, OPS
 
 _TORCHS_OWN = re.compile(
     r"_?c10d\w*|prims?|\w+_?prims|profiler|_?inductor\w*|_dtensor|device_mesh|fsdp|symm_mem|streams"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from corechecker import torch_private
-from corechecker.intercept.kernel_call import KernelCall
+from corechecker.intercept.kernel_call import ExtensionCall, KernelCall
 from corechecker.intercept.overrides import bypassed
 from corechecker.intercept.patches import Patches
 
@@ -29,6 +29,7 @@ ABSENT, LOADING = "not loaded", "being imported"
 MISSING, SILENT, UNCALLED = FAILURES = "is missing", "did not fire", "is no longer called"
 
 _CALLED_THROUGH_THEIR_CLASS = "forward", "run", "__call__"
+_find_spec = functools.cache(importlib.util.find_spec)
 
 
 class Router(Hashable, Protocol):
@@ -42,14 +43,28 @@ class Router(Hashable, Protocol):
     @property
     def rewrites_gemms(self) -> bool: ...
 
-    @property
-    def run_extension(self) -> Callable[..., Any]: ...
+    def run_extension(self, call: ExtensionCall) -> Any: ...
 
     def run_kernel(self, call: KernelCall) -> Any: ...
 
     def list_unchecked(self, op: str, flops: int | None = 0, sites: int = 1) -> None: ...
 
     def observe(self) -> Observer: ...
+
+
+Wrapper = Callable[[Router, Any], Any]
+
+
+def listing(op: str, flops: Callable[..., int] | None, router: Router, function: Function) -> Any:
+    """Wraps a function that no check fits. ``flops`` takes its result, and then its arguments."""
+
+    @functools.wraps(function)  # with its attributes, where it may keep its compiled kernels
+    def listed(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        router.list_unchecked(op, None if flops is None else flops(result, *args, **kwargs))
+        return result
+
+    return listed
 
 
 class Spy:
@@ -66,11 +81,10 @@ class Spy:
     def active(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def run_extension(self, op: str, /, *others: Any, **options: Any) -> None:
-        self.seen.append(op)
-
-    def run_kernel(self, call: KernelCall) -> None:
+    def run_kernel(self, call: KernelCall | ExtensionCall) -> None:
         self.seen.append(call.op)
+
+    run_extension = run_kernel
 
     def list_unchecked(self, op: str, flops: int | None = 0, sites: int = 1) -> None:
         """What is only listed proves no check."""
@@ -96,7 +110,7 @@ class Hook(NamedTuple):
     target: str
     """Its path in the module. Of last names like ``new|old``, the first that exists."""
 
-    wrapper: Callable[[Router, Any], Any] | None = None
+    wrapper: Wrapper | None = None
     """Takes the target, and gives its replacement. None if another part of corechecker does."""
 
     probe: Callable[[Spy], bool | None] | None = None
@@ -142,11 +156,7 @@ class Hooks:
         return self._failures
 
     def _try_all(self) -> None:
-        with (
-            torch_private.no_modes(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
+        with torch_private.no_modes(), torch.inference_mode(False), torch.enable_grad():
             self._trials = trials = [self._probed.get(x) or try_hook(x) for x in self._table()]
         self._probed = {each.hook: each for each in trials if each.state in (FIRES, SILENT)}
         failed = (each for each in reversed(trials) if each.state in FAILURES)
@@ -181,10 +191,10 @@ def try_hook(hook: Hook) -> Trial:
         owner = getattr(owner, part, None)
     if owner is None or not (name := next((x for x in names.split("|") if _has(owner, x)), "")):
         return Trial(hook, MISSING)
-    state = PRESENT
+    state, caller = PRESENT, sys.modules.get(hook.caller or "")
     if hook.probe is not None and (fired := _fires(hook, owner, name)) is not None:
         state = FIRES if fired else SILENT
-    elif hook.caller in sys.modules and (used := _names_used(sys.modules[hook.caller])):
+    elif caller and (used := _names_used(getattr(caller, "__loader__", None), str(hook.caller))):
         word = path[-1] if name in _CALLED_THROUGH_THEIR_CLASS else name
         state = CALLED if word in used else UNCALLED
     return Trial(hook, state, owner, name)
@@ -212,24 +222,14 @@ def _fires(hook: Hook, owner: Any, name: str) -> bool | None:
 def _has_moved(module: str) -> bool:
     """Whether its package is loaded, and has no such module."""
     package = sys.modules.get(module.rpartition(".")[0])
-    return hasattr(package, "__path__") and not _exists(module)
+    return hasattr(package, "__path__") and _find_spec(module) is None
 
 
 @functools.cache
-def _exists(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
-
-
-def _names_used(module: Any) -> frozenset[str]:
+def _names_used(loader: Any, module: str) -> frozenset[str]:
     """The globals and attributes that its functions name. Empty if it has no code to read."""
-    loader = getattr(module, "__loader__", None)
-    return _read_names(loader, module.__name__) if hasattr(loader, "get_code") else frozenset()
-
-
-@functools.cache
-def _read_names(loader: Any, module: str) -> frozenset[str]:
     names, pending = set[str](), []
-    with contextlib.suppress(ImportError, OSError):
+    with contextlib.suppress(AttributeError, ImportError, OSError):
         pending = [loader.get_code(module)]
     for code in filter(None, pending):
         pending += [each for each in code.co_consts if isinstance(each, CodeType)]

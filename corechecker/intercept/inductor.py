@@ -10,19 +10,19 @@ import threading
 from typing import Any
 
 from corechecker import torch_private
+from corechecker.datatypes.ops import INDUCTOR, INDUCTOR_GEMM, OpKind
 from corechecker.intercept.hooks import SILENT, Check, Function, Router
 from corechecker.intercept.inductor_source import Kernel, kernels_in
 from corechecker.intercept.kernel_call import KernelCall
-from corechecker.records.ops import INDUCTOR, INDUCTOR_GEMM, OpKind
 
 CHECK = Check("torch.compile's kernels", counts_flops=True)
 
 
-class _Thread(threading.local):
+class _RegionDepth(threading.local):
     regions = 0
 
 
-_thread = _Thread()
+_thread = _RegionDepth()
 _runs = [0]  # of all regions, on all threads
 
 
@@ -30,7 +30,7 @@ def in_region() -> bool:
     return _thread.regions > 0
 
 
-class Watch:
+class RegionWatch:
     """Proves the hook on the program's own regions, since a probe would take seconds to compile.
 
     torch compiles a region only to run it, so the hook must fire in the step that loads one.
@@ -76,7 +76,7 @@ def region(router: Router, call: Function) -> Function:
 def _wrap_kernels(router: Router, region: Any) -> int:
     """Returns 0, or its ops if they are out of reach, as behind a wrapper that is in C++ too."""
     try:
-        (source, modules), ops = torch_private.region_code(region), torch_private.region_ops(region)
+        source, modules, ops = torch_private.region_code(region)
         kernels, calls = kernels_in(source)
     except (AttributeError, SyntaxError):
         return 1

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from corechecker.records.ops import INDUCTOR, INDUCTOR_GEMM, INDUCTOR_TEMPLATE
+from corechecker.datatypes.ops import INDUCTOR, INDUCTOR_GEMM, INDUCTOR_TEMPLATE
 
 _IN_ANY_ORDER = re.compile(
     r"tl\.atomic_|\batomic_add(_vec)?[(<]|omp atomic|lookback|grid_barrier"

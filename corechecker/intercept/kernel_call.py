@@ -1,11 +1,8 @@
-"""One launch of a kernel that is not ours, such as a user's or Inductor's, as an OpCall.
+"""One launch of a kernel that is not ours and bypasses torch's dispatcher, as an OpCall."""
 
-Nothing says what such a kernel writes, and other streams may be at work in the same memory. So only
-its first run gets the real arguments, and they are never put back. Later runs work on copies.
-"""
-
+import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +10,63 @@ import torch
 from torch import Tensor
 
 from corechecker import torch_private
-from corechecker.intercept.threads import Watch
-from corechecker.records.op_call import RerunSpec, bits_of
-from corechecker.records.ops import OpKind
+from corechecker.datatypes.op_call import (
+    RerunSpec,
+    bits_of,
+    default_generator,
+    tensors_in,
+    unbroadcast,
+)
+from corechecker.datatypes.ops import OpKind
+from corechecker.intercept.threads import WriteWatch
 
 Storages = dict[int, torch.UntypedStorage]
 
 
 @dataclass(slots=True)
+class ExtensionCall:
+    """Of an extension's function whose effects are known. The ops inside it are not seen."""
+
+    op: str  # as "library::op"
+    run: Callable[[], Any]
+    device: torch.device
+    known_flops: int | None = 0
+    read: Sequence[Tensor] = ()
+    written: Sequence[Tensor] = ()  # in place
+    kind: OpKind = OpKind.PRODUCT
+    generator: torch.Generator | None = None  # that it may draw from, if not the device's own
+    outputs: Callable[[Any], list[Tensor]] | None = None  # by default its result and ``written``
+    slack: Callable[[], Sequence[Tensor]] | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(self.written)
+
+    def flops(self, result: Any) -> int | None:
+        return self.known_flops
+
+    def rerun_spec(self) -> RerunSpec:
+        def everything(result: Any) -> list[Tensor]:
+            return list({id(x): x for x in (*tensors_in(result), *self.written)}.values())
+
+        return RerunSpec(
+            run=lambda placement: self.run(),
+            outputs=self.outputs or everything,
+            written=self.written,
+            generator=self.generator or default_generator(self.device),
+            watch=lambda: WriteWatch(self.read).saw_a_write,
+            slack=self.slack,
+        )
+
+
+@dataclass(slots=True)
 class KernelCall:
+    """Of a user's or Inductor's kernel.
+
+    Nothing says what it writes, and other streams may be at work in the same memory. So only its
+    first run gets the real arguments, and they are never put back. Later runs work on copies.
+    """
+
     op: str
     launch: Callable[..., Any]
     args: tuple[Any, ...]
@@ -68,7 +113,7 @@ class _Runs:
     def __init__(self, call: KernelCall) -> None:
         self._call, self._has_run = call, False
         given = (x for at, x in enumerate(call.args) if at not in call.read_only)
-        self._written = [_each_once(x) for x in _tensors((*given, *call.kwargs.values()))]
+        self._written = [unbroadcast(x) for x in _tensors((*given, *call.kwargs.values()))]
         self._before: Storages = {}
         self.outputs: list[Tensor] = []
         """Those of the latest run."""
@@ -80,7 +125,7 @@ class _Runs:
     def watch(self) -> Callable[[], bool]:
         written = {x.untyped_storage().data_ptr() for x in self._written}
         read = [x for x in self._call.inputs if x.untyped_storage().data_ptr() not in written]
-        arguments = Watch(read, self._written)
+        arguments = WriteWatch(read, self._written)
         return lambda: self._another_has_written() or arguments.saw_a_write()
 
     def run(self, placement: int) -> Any:
@@ -89,11 +134,9 @@ class _Runs:
             copies = self._copies()
             self.outputs = [_moved(x, copies) for x in self._written]
             return self._launch_on(copies)
-        try:
+        with contextlib.suppress(torch.OutOfMemoryError):
             storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in self._written}
             self._before = {address: each.clone() for address, each in storages.items() if address}
-        except torch.OutOfMemoryError:
-            pass
         result, self._has_run = call.run(), True
         if self._before and not call.read_only:
             self._written = list(filter(self._has_changed, self._written)) or self._written
@@ -149,8 +192,3 @@ def _moved(value: Any, storages: Storages) -> Any:
         value = copy.copy(value)
         value.base = _moved(value.base, storages)
     return value
-
-
-def _each_once(x: Tensor) -> Tensor:
-    """Without its broadcasting, so that it can be repaired."""
-    return x.detach()[tuple(slice(None if stride else 1) for stride in x.stride())]

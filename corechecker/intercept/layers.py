@@ -16,34 +16,26 @@ import torch
 from torch import nn
 
 from corechecker import torch_private
-from corechecker.torch_private import (
-    BACKWARD_CALL,
-    MODULE_CALL,
-    backward_id,
-    next_node_number,
-    node_number,
-    running_node,
-)
+from corechecker.torch_private import BACKWARD_CALL, MODULE_CALL, backward_id, running_node
 
 _LINEAR = nn.Linear.forward.__code__
 
-Place = tuple[nn.Module | None, str]
-"""A module and a phase."""
+LayerAndPhase = tuple[nn.Module | None, str]
 
 
 class Locator:
-    """Follows the matrix ops of one step. It works out their places only if it is asked."""
+    """Follows the matrix ops of one step. It works out their layers only if it is asked."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._marks: deque[tuple[int, tuple[int, ...], nn.Module | None, bool, int | None, int]]
-        self._marks = deque()  # those that have no place yet
-        self._places: dict[int, Place] = {}
+        self._marks = deque()  # those that have not been located
+        self._located: dict[int, LayerAndPhase] = {}
         self._nodes: dict[tuple[int | None, ...], tuple[int, nn.Module]] = {}
         self._lock = threading.RLock()
 
     def mark(self, shape: tuple[int, ...], depth: int = 0) -> int:
-        """Notes what cannot be learnt later of the op that this thread is running, for ``place``.
+        """Notes what cannot be learnt later of the op that this thread is running, for ``locate``.
 
         The search for its module skips ``depth`` frames of ours. In a linear layer, the next ends
         it. On a thread that C++ started there may be no next.
@@ -58,16 +50,16 @@ class Locator:
                     break
                 frame = frame.f_back
         if module is not None:
-            node = next_node_number() - 1
+            node, thread = torch_private.next_node_number() - 1, threading.get_ident()
         else:
-            node = (running := running_node()) and node_number(running)
+            node, thread = (running := running_node()) and torch_private.node_number(running), 0
         mark = next(self._numbers)
-        self._marks.append((mark, shape, module, backward, node, threading.get_ident()))
+        self._marks.append((mark, shape, module, backward, node, thread))
         return mark
 
-    def place(self, mark: int) -> Place:
+    def locate(self, mark: int) -> LayerAndPhase:
         with self._lock:
-            while mark not in self._places:
+            while mark not in self._located:
                 number, shape, module, backward, node, thread = self._marks.popleft()
                 # A product and its two gradients have the same sizes in another order. With the
                 # sizes in the key, two threads that count their nodes separately rarely collide.
@@ -77,8 +69,8 @@ class Locator:
                 if module is not None and known_thread != thread:
                     self._nodes[key] = thread, module
                 owner = known if module is None and backward else module
-                self._places[number] = owner, "backward" if backward else "forward"
-            return self._places[mark]
+                self._located[number] = owner, "backward" if backward else "forward"
+            return self._located[mark]
 
 
 def current_phase() -> str:
@@ -95,11 +87,8 @@ def calling_modules() -> Iterator[nn.Module]:
 
 
 def layer_names(model: nn.Module) -> dict[int, str]:
-    """Names by the module's ``id``, without the wrapper that torch.compile adds."""
-    return {
-        id(module): ".".join(part for part in name.split(".") if part != "_orig_mod")
-        for name, module in model.named_modules()
-    }
+    """By the module's ``id``."""
+    return {id(each): torch_private.uncompiled_name(name) for name, each in model.named_modules()}
 
 
 def owners_by_address(

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corechecker.records.gemm import Gemm, Precision, Ragged
-from corechecker.records.tiling import cdiv
+from corechecker.datatypes.gemm import Gemm, Precision, Ragged
+from corechecker.datatypes.op_call import span_of
+from corechecker.datatypes.tiling import cdiv
 
 Reading = tuple[Gemm, Tensor]
 """The Gemm, and the tensor that the op returns once it has run."""
-
-Reader = Callable[..., Reading | None]
 
 THIN = 16
 """A product with a side up to this long stays in fp32, even where TF32 is allowed.
@@ -112,22 +111,16 @@ def _can_hold(out: Tensor, shape: tuple[int, ...]) -> bool:
 
 def _apart(x: Tensor, out: Tensor) -> Tensor:
     """``x``, or a copy if writing ``out`` could change it: a replay needs the old values."""
-    (x_start, x_end), (out_start, out_end) = _extent(x), _extent(out)
-    return x.clone() if x_start < out_end and out_start < x_end else x
+    x_end, out_end = (each.data_ptr() + span_of(each) * each.itemsize for each in (x, out))
+    return x.clone() if x.data_ptr() < out_end and out.data_ptr() < x_end else x
 
 
-def _extent(x: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
-
-def _in_place(dims: int) -> Reader:
-    def read(target: Tensor, a: Tensor, b: Tensor, **scalars: Any) -> Reading | None:
-        if target.numel() == 0:
-            raise NoProduct  # or a wrong shape, which torch reports: unlike out=, it is not resized
-        return _read_product(dims, target, a, b, out=target, **scalars)
-
-    return read
+def _read_in_place(
+    dims: int, target: Tensor, a: Tensor, b: Tensor, **scalars: Any
+) -> Reading | None:
+    if target.numel() == 0:
+        raise NoProduct  # or a wrong shape, which torch reports: unlike out=, it is not resized
+    return _read_product(dims, target, a, b, out=target, **scalars)
 
 
 def _read_grouped(
@@ -170,13 +163,13 @@ def _read_grouped(
     return Gemm(a=a, b=b, out=out, precision=precision, ragged=ragged, offsets=offsets), result
 
 
-READERS: dict[str, Reader] = {
+READERS: dict[str, Callable[..., Reading | None]] = {
     "mm": functools.partial(_read_product, 2, None),
     "bmm": functools.partial(_read_product, 3, None),
     "addmm": functools.partial(_read_product, 2),
     "baddbmm": functools.partial(_read_product, 3),
-    "addmm_": _in_place(2),
-    "baddbmm_": _in_place(3),
+    "addmm_": functools.partial(_read_in_place, 2),
+    "baddbmm_": functools.partial(_read_in_place, 3),
     "_grouped_mm": _read_grouped,
 }
 """For each op of ``OpKind.GEMM``, in all its overloads."""

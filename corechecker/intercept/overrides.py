@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from corechecker import torch_private
+from corechecker.datatypes.ops import MATRIX_KINDS, OpKind, kind_of
 from corechecker.intercept.calls import Call, Overload
-from corechecker.records.ops import MATRIX_KINDS, OpKind, kind_of
 
 KEYS = ("CPU", "CUDA")
 
@@ -21,16 +21,16 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 _NUMBER_TYPES = frozenset(_NUMBERS)
 
 Handler = Callable[[Call], Any]
-Shortcut = Callable[[torch.Tensor, torch.Tensor, bool], torch.Tensor | None]
 
 
-class _Thread(threading.local):
+class _DispatchState(threading.local):
     inside = False
     running: tuple[str, str] | None = None  # the outermost op whose own kernel is at work
     taking_numbers: Any = None
 
 
-_thread = _Thread()
+_thread = _DispatchState()
+_registered: dict[tuple[str, str], Any] = {}  # by on_this_thread, as _Override.registered
 
 
 @contextlib.contextmanager
@@ -54,53 +54,52 @@ class _Override:
     """
 
     def __init__(
-        self, of: Overload, handler: Handler, callers: set[tuple[str, str]], mm: Shortcut
+        self, of: Overload, handler: Handler, callers: set[tuple[str, str]], owner: "Overrides"
     ) -> None:
         """``callers`` gathers the ops whose kernels call this one."""
         self.of = of
         self.previous: Any = None
         self.stamp: object = None  # while this is the registration stamp, ``previous`` is current
         self.registered: Any = None
-        entry, on_gpu = (of.name, of.key), of.on_gpu
+        entry, on_gpu, keyset = (of.name, of.key), of.on_gpu, torch_private.keyset_of(of.key)
 
-        def chain(keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def chain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not of.is_matrix_op and not _NUMBER_TYPES.isdisjoint(map(type, args)):
                 return self._chain_with_numbers(keyset, args, kwargs)
             return self.previous.call_boxed(keyset, *args, **kwargs)
 
-        def outermost(keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def outermost(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             _thread.running = entry
             try:
-                return chain(keyset, args, kwargs)
+                return chain(args, kwargs)
             finally:
                 _thread.running = None
 
-        def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        own = chain if of.is_matrix_op else outermost  # a matrix op is always intercepted
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
             if _thread.inside:
                 if _thread.running is not None:
                     callers.add(_thread.running)
-                return chain(keyset, args, kwargs)
+                return chain(args, kwargs)
             _thread.inside = True
             try:
-                return handler(Call(of, outermost, keyset, args, kwargs))
+                return handler(Call(of, own, args, kwargs))
             finally:
                 _thread.inside = False
 
         def mm_kernel(a: torch.Tensor, b: torch.Tensor) -> Any:
-            if not _thread.inside:
+            if (shortcut := owner.mm) is not None and not _thread.inside:
                 _thread.inside = True
                 try:
-                    if (out := mm(a, b, on_gpu)) is not None:
+                    if (out := shortcut(a, b, on_gpu)) is not None:
                         return out
                 finally:
                     _thread.inside = False
-            return kernel(torch_private.keyset_of(of.key), a, b)
+            return kernel(a, b)
 
+        self.kernel = mm_kernel if of.overload is torch.ops.aten.mm.default else kernel
         # Around a graph break, torch.compile would try to trace these frames too.
-        self.kernel: Callable[..., Any] = kernel
-        self.takes_keyset = of.overload is not torch.ops.aten.mm.default  # making one is slow
-        if not self.takes_keyset:
-            self.kernel = mm_kernel
         torch_private.never_compile(self.kernel)
 
     def _chain_with_numbers(self, keyset: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -126,17 +125,19 @@ class _Override:
 
 
 class Overrides:
-    """The process's one registration. Two, removed out of order, would break the next ``mm``."""
+    """The one registration of some ops. Two, removed out of order, would break the next call."""
 
-    def __init__(self, *, mm: Shortcut, gemms: Handler, others: Handler) -> None:
-        """``gemms`` gets the calls of ``OpKind.GEMM``, but for those that ``mm`` computes."""
-        self._mm, self._gemms, self._others = mm, gemms, others
+    def __init__(self, *, gemms: Handler, others: Handler) -> None:
+        self._gemms, self._others = gemms, others
+        self.mm: Callable[[torch.Tensor, torch.Tensor, bool], torch.Tensor | None] | None = None
+        """Takes each ``mm`` first. Nearly all of a step's GEMMs are plain ones, and end there."""
+
         self._known: dict[tuple[str, str], list[_Override]] = {}
         self._libraries: dict[tuple[str, str], torch.library.Library] = {}
         self._active: set[tuple[str, str]] = set()
         self._callers: dict[tuple[str, str], set[tuple[str, str]]] = {}
-        self._absent: set[tuple[str, str]] = set()  # as of the stamp
         self._stamp: object = None
+        self._wanted: object = None  # the last that was put in place
 
     def replace(self, wanted: Set[tuple[str, str]]) -> None:
         """Leaves our kernels in place for just these ops and back ends, where the ops exist.
@@ -144,28 +145,32 @@ class Overrides:
         Ops known to call them stay too. A call inside an intercepted op is not seen, so the calls
         of a step would otherwise be numbered differently from one step to the next.
         """
-        wanted = set(wanted).union(*map(self._callers.__getitem__, self._callers.keys() & wanted))
+        stamp = torch_private.definition_stamp()
+        if wanted is self._wanted and stamp == self._stamp:
+            return
+        self._wanted, given = None, wanted
+        wanted = set(wanted).union(*(self._callers.get(entry, ()) for entry in wanted))
         for entry in self._active - wanted:
             torch_private.unregister(self._libraries[entry])
         self._active &= wanted
-        if (stamp := torch_private.definition_stamp()) != self._stamp:
-            self._absent, self._stamp = set(), stamp
-        wanted -= self._active | self._absent
-        self._absent.update(entry for entry in wanted if not self._overrides_of(*entry))
-        if not (missing := wanted - self._absent):
-            return
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", _OVERRIDING)
-                for entry in missing:
-                    self._register(*entry)
-        except BaseException:
-            self.replace(set())
-            raise
+        if stamp != self._stamp:  # an op that was absent may have been defined
+            self._known = {entry: known for entry, known in self._known.items() if known}
+            self._stamp = stamp
+        if missing := [entry for entry in wanted - self._active if self._overrides_of(*entry)]:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", _OVERRIDING)
+                    for entry in missing:
+                        self._register(*entry)
+            except BaseException:
+                self.replace(set())
+                raise
+        self._wanted = given
 
     def _register(self, name: str, key: str) -> None:
         if (name, key) not in self._libraries:
             self._libraries[name, key] = torch.library.Library(name.partition("::")[0], "IMPL")
+        library = self._libraries[name, key]
         self._active.add((name, key))
         for override in self._known[name, key]:
             overload = override.of.overload
@@ -175,35 +180,22 @@ class Overrides:
                 override.previous = torch.library.get_kernel(overload, key)
                 may_go = torch_private.is_python_kernel(override.previous)
                 override.stamp = None if may_go else stamp
-            library = self._libraries[name, key]
-            torch_private.register(library, overload, key, override.kernel, override.takes_keyset)
-            # Keeps the C++ half alive for a thread that waits in it for the interpreter's lock.
-            override.registered = torch.library.get_kernel(overload, key)
+            override.registered = torch_private.register(library, overload, key, override.kernel)
 
     def _overrides_of(self, name: str, key: str) -> list[_Override]:
         if (name, key) not in self._known:
-            namespace, _, rest = name.partition("::")
-            op, _, only = rest.partition(".")
-            packet = getattr(getattr(torch.ops, namespace), op, None)
-            if packet is None:
-                return []  # its library may yet be imported
             is_matrix_op = kind_of(name) in MATRIX_KINDS
             has_all = is_matrix_op or kind_of(name) is OpKind.CUSTOM
-            chosen = packet.overloads() if has_all else [only or "default"]
             # Matrix ops call each other, but all of them are always intercepted.
             callers = set() if is_matrix_op else self._callers.setdefault((name, key), set())
             handler = self._gemms if kind_of(name) is OpKind.GEMM else self._others
             if name == "aten::addr_":
                 handler = functools.partial(_checking_addr, handler)
             self._known[name, key] = [
-                _Override(Overload(name, overload, key), handler, callers, self._mm)
-                for overload in (getattr(packet, each) for each in chosen)
-                if _has_kernel(overload, key)
+                _Override(Overload(name, overload, key), handler, callers, self)
+                for overload in _overloads(name, key, every=has_all)
             ]
         return self._known[name, key]
-
-
-_last_registered: dict[tuple[str, str], Any] = {}  # as _Override.registered
 
 
 @contextlib.contextmanager
@@ -214,8 +206,8 @@ def on_this_thread(handlers: Mapping[str, Callable[[Callable[[], Any]], Any]]) -
     """
     thread = threading.get_ident()
 
-    def kernel(handler: Any, previous: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(previous.call_boxed, keyset, *args, **kwargs)
+    def kernel(handler: Any, previous: Any, key: str, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(previous.call_boxed, torch_private.keyset_of(key), *args, **kwargs)
         return handler(run) if threading.get_ident() == thread else run()
 
     torch_private.never_compile(kernel)
@@ -223,16 +215,12 @@ def on_this_thread(handlers: Mapping[str, Callable[[Callable[[], Any]], Any]]) -
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _OVERRIDING)
             for name, key in itertools.product(handlers, KEYS):
-                namespace, _, rest = name.partition("::")
-                op, _, only = rest.partition(".")
-                overload = getattr(getattr(getattr(torch.ops, namespace), op), only or "default")
-                if _has_kernel(overload, key):
-                    library = torch.library.Library(namespace, "IMPL")
+                for overload in _overloads(name, key):
+                    library = torch.library.Library(overload.namespace, "IMPL")
                     undo.callback(torch_private.unregister, library)
                     previous = torch.library.get_kernel(overload, key)
-                    ours = functools.partial(kernel, handlers[name], previous)
-                    torch_private.register(library, overload, key, ours)
-                    _last_registered[name, key] = torch.library.get_kernel(overload, key)
+                    ours = functools.partial(kernel, handlers[name], previous, key)
+                    _registered[name, key] = torch_private.register(library, overload, key, ours)
         yield
 
 
@@ -249,6 +237,16 @@ def _checking_addr(handler: Handler, call: Call) -> Any:
             f"size mismatch, input: {list(target.shape)}, v1: {list(u.shape)}, v2: {list(v.shape)}"
         )
     return handler(call)
+
+
+def _overloads(name: str, key: str, *, every: bool = False) -> list[Any]:
+    """Those with a kernel to replace. An op has none until its library is imported."""
+    namespace, _, rest = name.partition("::")
+    op, _, only = rest.partition(".")
+    if (packet := getattr(getattr(torch.ops, namespace), op, None)) is None:
+        return []
+    chosen = (getattr(packet, x) for x in (packet.overloads() if every else [only or "default"]))
+    return [overload for overload in chosen if _has_kernel(overload, key)]
 
 
 def _has_kernel(overload: Any, key: str) -> bool:

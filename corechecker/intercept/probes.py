@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from corechecker.datatypes.ops import INDUCTOR
 from corechecker.intercept.hooks import Spy
 from corechecker.intercept.overrides import on_this_thread
-from corechecker.records.ops import INDUCTOR
 
 PRODUCTS: dict[str, Callable[[torch.Tensor], Any]] = {
     "mm": lambda x: x @ x,
@@ -44,7 +44,7 @@ def checkpoint(reentrant: bool, spy: Spy) -> bool | None:
     return [each.shape for each in spy.seen] == [x.shape] * (1 if reentrant else 2)
 
 
-def triton_launch(module: str, kind: str, spy: Spy) -> bool:
+def launch(module: str, kind: str, spy: Spy) -> bool:
     getattr(sys.modules[module], kind)(_kernel)[(1,)](_ones())
     return spy.seen == ["triton::_kernel"]
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from corechecker.datatypes.op_call import version_of
 from corechecker.devices.fingerprints import fingerprint
-from corechecker.records.op_call import version_of
 
 _HELPERS = re.compile(r"corechecker-|TMonitor|QueueFeederThread|\(_pin_memory_loop\)")
 """By name or class: ours, tqdm's and a DataLoader's. They run none of the program's code."""
@@ -26,7 +26,7 @@ def is_alone() -> bool:
     )
 
 
-class Watch:
+class WriteWatch:
     """On the arguments of a call that cannot be given copies of them."""
 
     def __init__(self, read: Sequence[Tensor], others: Sequence[Tensor] = ()) -> None:

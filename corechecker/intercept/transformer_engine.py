@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from corechecker.datatypes.ops import OpKind
 from corechecker.errors import CheckError
 from corechecker.intercept.attention import FIXED, PACKED, SDPA, Axes, gradient_slack
 from corechecker.intercept.hooks import Check, Hook, Router
-from corechecker.records.ops import OpKind
+from corechecker.intercept.kernel_call import ExtensionCall
 
 PACKAGE, NATIVE = "transformer_engine", "transformer_engine_torch"
 OLDEST = (2, 12)
@@ -44,8 +45,8 @@ class _Call(NamedTuple):
         self.router.list_unchecked(f"{self.op} ({why})" if why else self.op, flops)
         return self.run()
 
-    def twinned(self, **options: Any) -> Any:
-        return self.router.run_extension(self.op, self.run, **options)
+    def twinned(self, /, *facts: Any, **options: Any) -> Any:
+        return self.router.run_extension(ExtensionCall(self.op, self.run, *facts, **options))
 
 
 class _GemmArguments(NamedTuple):
@@ -89,7 +90,7 @@ def _gemm(call: _Call) -> Any:
         return results
     written = () if given.D is None else (given.D,)
     read = _data_of([given.A, given.B, None if given.grad else given.bias])
-    return call.twinned(read=read, written=written, device=given.workspace.device, flops=flops)
+    return call.twinned(given.workspace.device, flops, read, written)
 
 
 def _multiply(given: _GemmArguments) -> list[Tensor | None] | None:
@@ -162,7 +163,7 @@ def _twinned_in_place(call: _Call, outs: Iterable[Tensor], flops: int | None) ->
     if not (written := [x for x in outs if x.numel()]):
         return call.run()
     read = _data_of([call.args[0], call.args[2]])
-    return call.twinned(read=read, written=written, outputs=lambda _: written, flops=flops)
+    return call.twinned(written[0].device, flops, read, written, outputs=lambda _: written)
 
 
 def _attention(call: _Call, *, backward: bool) -> Any:
@@ -182,13 +183,10 @@ def _attention(call: _Call, *, backward: bool) -> Any:
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         return call.unchecked(flops=flops)
     if not backward:
-        return call.twinned(
-            read=_data_of([q, k, v]),
-            generator=next((x for x in call.args if isinstance(x, torch.Generator)), None),
-            outputs=lambda results: results[:1],  # the softmax's statistics are partly unset
-            device=q.device,
-            flops=flops,
-        )
+        drawn = next((x for x in call.args if isinstance(x, torch.Generator)), None)
+        # The softmax's statistics are partly unset, so only the first result is compared.
+        read = _data_of([q, k, v])
+        return call.twinned(q.device, flops, read, generator=drawn, outputs=lambda x: x[:1])
     # A name such as NVTE_SBH3D or NVTE_BSHD_BS2HD spells out the order of the dimensions.
     layouts = [x for x in _enums(call, "NVTE_QKV_Layout", "NVTE_QKV_Format") if "NOT_SET" not in x]
     orders = {re.sub(r"\d", "", part) for name in layouts for part in name.split("_")[1:]}
@@ -199,14 +197,8 @@ def _attention(call: _Call, *, backward: bool) -> Any:
     slack = functools.partial(
         gradient_slack, gradient, q, k, v, axes, scale=scale, dropout=dropout, longest=longest
     )
-    return call.twinned(
-        kind=OpKind.ATTENTION,
-        read=_data_of(tensors[:5]),
-        outputs=lambda results: results[:3],
-        slack=slack,
-        device=q.device,
-        flops=flops,
-    )
+    read, kind = _data_of(tensors[:5]), OpKind.ATTENTION
+    return call.twinned(q.device, flops, read, kind=kind, outputs=lambda x: x[:3], slack=slack)
 
 
 def _enums(call: _Call, *kinds: str) -> list[str]:

@@ -21,8 +21,6 @@ _EFFECTS = re.compile(
     r'|inline_asm "[^"]*(\b(st|ld|atom|red|multimem|cp)\.|%(n?smid|n?warpid|clock|globaltimer))'
 )
 _PRODUCT = re.compile(r"\btt\.dot")
-INTERPRETED_EFFECTS = ("atomic_rmw", "atomic_cas", "int_to_ptr", "print")
-INTERPRETED_PRODUCTS = ("dot",)
 
 
 class Traits(NamedTuple):
@@ -32,8 +30,7 @@ class Traits(NamedTuple):
     multiplies: bool
 
 
-_run_once: "weakref.WeakSet[Function]" = weakref.WeakSet()
-_multiplying: "weakref.WeakSet[Function]" = weakref.WeakSet()
+_shown: "weakref.WeakKeyDictionary[Function, Traits]" = weakref.WeakKeyDictionary()  # in any launch
 _compiled: dict[str, Traits] = {}  # by the kernel's hash
 _interpreted = [0, 0]  # the effects and the products that the interpreter has had
 
@@ -47,25 +44,16 @@ def routed(router: Router, run: Function) -> Function:
         def launch(*args: Any, **kwargs: Any) -> Any:
             before = tuple(_interpreted)
             compiled = run(kernel, *args, grid=grid, warmup=False, **kwargs)
-            has_effects, multiplies = (
-                map(operator.ne, before, _interpreted) if compiled is None else traits(compiled)
-            )
-            if has_effects:
-                _run_once.add(function)
-            if multiplies:
-                _multiplying.add(function)
+            now = map(operator.ne, before, _interpreted) if compiled is None else traits(compiled)
+            _shown[function] = Traits(*map(operator.or_, _shown[function], now))
             return compiled
 
-        return router.run_kernel(
-            KernelCall(
-                f"triton::{function.__name__}",
-                launch,
-                args,
-                kwargs,
-                repeats=lambda: function not in _run_once,
-                flops=lambda _: None if function in _multiplying else 0,
-            )
-        )
+        def flops(result: Any) -> int | None:
+            return None if _shown[function].multiplies else 0
+
+        _shown.setdefault(function, Traits(False, False))
+        op, repeats = f"triton::{function.__name__}", lambda: not _shown[function].has_effects
+        return router.run_kernel(KernelCall(op, launch, args, kwargs, repeats, flops))
 
     torch_private.never_compile(routing)
     return routing
@@ -78,15 +66,15 @@ def unseen(router: Router, bench: Function) -> Function:
 
 def noted(op: str, router: Router, create: Function) -> Function:
     def noting(*args: Any, **kwargs: Any) -> Any:
-        _interpreted[op in INTERPRETED_PRODUCTS] += 1
+        _interpreted[op == "dot"] += 1
         return create(*args, **kwargs)
 
     return noting
 
 
 def traits(compiled: Any) -> Traits:
-    if (known := _compiled.get(compiled.hash)) is None:
+    if compiled.hash not in _compiled:
         ir = compiled.asm.get("ttir")
         found = (ir is None or bool(each.search(ir)) for each in (_EFFECTS, _PRODUCT))
-        known = _compiled[compiled.hash] = Traits(*found)
-    return known
+        _compiled[compiled.hash] = Traits(*found)
+    return _compiled[compiled.hash]

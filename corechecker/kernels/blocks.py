@@ -4,8 +4,12 @@ import triton
 import triton.language as tl
 
 from corechecker.kernels.layout import DeviceBuffers
+from corechecker.kernels.numerics import INTERPRETED
 
 MOST_THREADS = tl.constexpr(256)
+
+virtual_sms = list(range(12))
+"""The interpreter has no SMs, so its blocks go to these in turn. Its device reorders them."""
 
 
 @triton.jit
@@ -16,21 +20,24 @@ def await_previous_kernel(CFG: tl.constexpr) -> None:
 
 
 @triton.jit
-def current_sm(placement: tl.tensor, AGAIN: tl.constexpr) -> tl.tensor:
-    """The block's SM, as one value for all its threads. Preemption can change it.
-
-    The interpreter has no SMs. There ``placement[0, block]`` is the first answer, and
-    ``placement[1, block]`` every later one.
-    """
-    if placement is None:
-        # Triton's own smid() is pure, so two reads of it would become one.
-        threads = tl.arange(0, MOST_THREADS)
-        ids = tl.inline_asm_elementwise(
-            "mov.u32 $0, %smid;", "=r,r", [threads], dtype=tl.int32, is_pure=False, pack=1
-        )
-        sm = tl.max(ids, 0)
+def raw_sm() -> tl.tensor:
+    """The SM's id as each thread reads it. Triton's smid() is pure: two reads would become one."""
+    if INTERPRETED:
+        sm = tl.full((), virtual_sms[tl.program_id(0) % len(virtual_sms)], tl.int32)
     else:
-        sm = tl.load(placement + AGAIN * tl.num_programs(0) + tl.program_id(0))
+        sm = tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], tl.int32, False, 1)
+    return sm
+
+
+@triton.jit
+def current_sm() -> tl.tensor:
+    """The block's SM, as one value for all its threads. Preemption can change it."""
+    if INTERPRETED:
+        sm = raw_sm()
+    else:
+        threads = tl.arange(0, MOST_THREADS)
+        ids = tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r,r", [threads], tl.int32, False, 1)
+        sm = tl.max(ids, 0)
     return sm
 
 
@@ -41,7 +48,7 @@ def sm_ids_kernel(found: tl.tensor) -> None:
         "mov.u32 $0, %nsmid;", "=r", [], dtype=tl.int32, is_pure=True, pack=1
     )
     tl.store(found, bound)
-    tl.store(found + 1 + tl.program_id(0), current_sm(None, 0))
+    tl.store(found + 1 + tl.program_id(0), current_sm())
 
 
 @triton.jit
@@ -51,19 +58,22 @@ def status_of(buffers: DeviceBuffers, sm: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def allowance(queue: tl.tensor, share: tl.tensor, excluded: tl.tensor) -> tl.tensor:
-    """How many items the block may take: none on an excluded SM, unless no other block would."""
+def may_work(queue: tl.tensor, excluded: tl.tensor) -> tl.tensor:
+    """Whether the block takes items: not on an excluded SM, unless no other block would."""
+    working = ~excluded
     if excluded:
-        declined = tl.atomic_add(queue + 1, 1, sem="relaxed") + 1
-        share = tl.where(declined == tl.num_programs(0), share, 0)
-    return share
+        working = tl.atomic_add(queue + 1, 1, sem="relaxed") + 1 == tl.num_programs(0)
+    return working
 
 
 @triton.jit
-def take(queue: tl.tensor, share: tl.tensor, items: tl.tensor) -> tl.tensor:
+def take(queue: tl.tensor, working: tl.tensor, items: tl.tensor) -> tl.tensor:
     """The next item; ``items`` or more when none is left for this block."""
+    if INTERPRETED:  # blocks run one after another there, and the first would empty the queue
+        blocks = tl.minimum(tl.num_programs(0), len(virtual_sms))
+        working &= tl.load(queue) * blocks < (tl.program_id(0) + 1) * items
     item = items
-    if share > 0:
+    if working:
         item = tl.atomic_add(queue, 1, sem="relaxed")
     return item
 

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from corechecker.datatypes import limit
 from corechecker.kernels.blocks import (
-    allowance,
     await_previous_kernel,
     current_sm,
+    may_work,
     sign,
     status_of,
     take,
@@ -16,7 +17,6 @@ from corechecker.kernels.blocks import (
 from corechecker.kernels.geometry import (
     Tile,
     addresses,
-    count_tiles_n,
     locate,
     position_of,
     tile_in,
@@ -32,7 +32,6 @@ from corechecker.kernels.layout import (
     Scratch,
 )
 from corechecker.kernels.numerics import dot, load_operand, narrow, to_tf32, widen
-from corechecker.records import limit
 
 CHUNK = tl.constexpr(64)
 """Rows of a panel that one item of the encoding covers."""
@@ -57,7 +56,7 @@ GROSS = tl.constexpr(int(limit.Grade.GROSS))
 
 @triton.jit
 def panel_of(p: Problem, group: tl.tensor, tile_n: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
-    return group.to(tl.int64) * count_tiles_n(p, CFG) + tile_n
+    return group.to(tl.int64) * tl.cdiv(p.n, CFG.BLOCK_N) + tile_n
 
 
 @triton.jit
@@ -70,24 +69,22 @@ def encoded_at(
     return s.encoded + panel_of(p, group, tile_n, CFG) * ((p.k + CHUNK - 1) // CHUNK * CHUNK)
 
 
-@triton.jit(do_not_specialize=["items", "share"])
+@triton.jit(do_not_specialize=["items"])
 def encode_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: tl.constexpr,
-    placement: tl.tensor,
     faults: Injection,
     items: tl.tensor,
-    share: tl.tensor,
 ) -> None:
     """``encoded = B·w`` and ``‖B‖²`` for every panel. An item is CHUNK rows of one panel."""
     await_previous_kernel(CFG)
-    sm = current_sm(placement, 0)
+    sm = current_sm()
     queue = s.counters + ENCODE_QUEUE
-    share = allowance(queue, share, status_of(buffers, sm) & BARRED != 0)
-    width = count_tiles_n(p, CFG)
-    item = take(queue, share, items)
+    working = may_work(queue, status_of(buffers, sm) & BARRED != 0)
+    width = tl.cdiv(p.n, CFG.BLOCK_N)
+    item = take(queue, working, items)
     while item < items:
         tile_n = item % width
         group, first, end = locate(p, item // width, p.k, CHUNK, CFG.ragged == "depth")
@@ -104,20 +101,17 @@ def encode_kernel(
             panel = panel_of(p, group, tile_n, CFG)
             tl.atomic_add(s.b_squares + panel, tl.sum(tl.sum(b * b, 1), 0), sem="relaxed")
             sign(s.b_sms + panel * CFG.words, sm)
-        share -= 1
-        item = take(queue, share, items)
+        item = take(queue, working, items)
 
 
-@triton.jit(do_not_specialize=["items", "share", "splits"])
+@triton.jit(do_not_specialize=["items", "splits"])
 def expect_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: tl.constexpr,
-    placement: tl.tensor,
     faults: Injection,
     items: tl.tensor,
-    share: tl.tensor,
     splits: tl.tensor,
 ) -> None:
     """``expected = A·(B·w)`` and ``‖a‖²`` for every row.
@@ -127,12 +121,12 @@ def expect_kernel(
     """
     STEP: tl.constexpr = STRIDE if CFG.precision == "bf16" else CFG.BLOCK_K
     await_previous_kernel(CFG)
-    sm = current_sm(placement, 0)
+    sm = current_sm()
     queue = s.counters + EXPECT_QUEUE
-    share = allowance(queue, share, status_of(buffers, sm) & BARRED != 0)
-    width = count_tiles_n(p, CFG)
+    working = may_work(queue, status_of(buffers, sm) & BARRED != 0)
+    width = tl.cdiv(p.n, CFG.BLOCK_N)
     passes = (width + CFG.panels - 1) // CFG.panels
-    item = take(queue, share, items)
+    item = take(queue, working, items)
     while item < items:
         t = tile_in(p, item // passes // splits, item % passes * CFG.panels, CFG)
         part = ((t.k_end - t.k_start + STEP - 1) // STEP + splits - 1) // splits * STEP
@@ -171,8 +165,7 @@ def expect_kernel(
             if t.tile_n == 0:
                 tl.atomic_add(s.a_squares + t.tile_m * CFG.BLOCK_M + within, squares, sem="relaxed")
             sign(s.a_sms + t.tile_m * CFG.words, sm)
-        share -= 1
-        item = take(queue, share, items)
+        item = take(queue, working, items)
 
 
 class Limits(NamedTuple):

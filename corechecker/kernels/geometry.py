@@ -60,11 +60,6 @@ def locate(
 
 
 @triton.jit
-def count_tiles_n(p: Problem, CFG: tl.constexpr) -> tl.tensor:
-    return (p.n + CFG.BLOCK_N - 1) // CFG.BLOCK_N
-
-
-@triton.jit
 def tile_in(p: Problem, tile_m: tl.tensor, tile_n: tl.tensor, CFG: tl.constexpr) -> Tile:
     if CFG.a_tma != "":  # it has one group, which saves a division
         group, row, row_end = tile_m * 0, tile_m * CFG.BLOCK_M, p.m
@@ -84,7 +79,7 @@ def tile_in(p: Problem, tile_m: tl.tensor, tile_n: tl.tensor, CFG: tl.constexpr)
 @triton.jit
 def tile_at(p: Problem, index: tl.tensor, tiles: tl.tensor, CFG: tl.constexpr) -> Tile:
     """The queue's order: down each column of a band, band after band."""
-    width = count_tiles_n(p, CFG)
+    width = tl.cdiv(p.n, CFG.BLOCK_N)
     first = index // (BAND * width) * BAND
     height = tl.minimum(tiles // width - first, BAND)
     within = index % (BAND * width)
@@ -100,7 +95,7 @@ def extent(p: Problem, t: Tile, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 @triton.jit
 def position_of(p: Problem, t: Tile, CFG: tl.constexpr) -> tl.tensor:
     """Where the scratch has a tile's sums and its record: row after row."""
-    return t.tile_m * count_tiles_n(p, CFG) + t.tile_n
+    return t.tile_m * tl.cdiv(p.n, CFG.BLOCK_N) + t.tile_n
 
 
 @triton.jit

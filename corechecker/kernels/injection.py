@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from corechecker.datatypes.fault import SITES
 from corechecker.kernels.numerics import mix, narrow, widen
-from corechecker.records.fault import SITES
 
 ACCUMULATOR = tl.constexpr(SITES.index("accumulator"))
 OUTPUT = tl.constexpr(SITES.index("output"))
@@ -114,8 +114,8 @@ def strike(
         hit &= ~((tl.abs(wide) < cell(fault, LOW)) | (tl.abs(wide) > cell(fault, HIGH)))
         bits = x.to(tl.int32 if x.dtype == tl.float32 else tl.int16, bitcast=True)
         bits = (bits & ~cell(fault, CLEAR).to(bits.dtype)) ^ cell(fault, FLIP).to(bits.dtype)
-        share = cell(fault, RMS_SHIFT)
-        shift = tl.where(share != 0, rms * share, cell(fault, SHIFT))
+        of_rms = cell(fault, RMS_SHIFT)
+        shift = tl.where(of_rms != 0, rms * of_rms, cell(fault, SHIFT))
         changed = narrow(wide * cell(fault, SCALE) + shift, x.dtype)
         changed = tl.where(cell(fault, FLIP) != 0, bits.to(x.dtype, bitcast=True), changed)
         x = tl.where(hit, changed, x)

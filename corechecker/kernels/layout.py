@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from corechecker.records import ledger
-from corechecker.records.gemm import DTYPES
-from corechecker.records.ledger import SmStatus
+from corechecker.datatypes import ledger
+from corechecker.datatypes.gemm import DTYPES
+from corechecker.datatypes.ledger import SmStatus
 
 
 class Matrix(NamedTuple):
@@ -100,11 +100,12 @@ class KernelConfig(NamedTuple):
     ragged: str
     scaled: bool  # alpha is not 1
     has_addend: bool
-    a_tma: str  # TMA reads A by "rows" or by "columns"; empty for pointers
+    a_tma: str  # TMA reads A by "rows", by "columns" or in "any" order; empty for pointers
     b_tma: str
     dependent_launch: bool
     panels: int  # that one item of the expected sums covers
     words: int  # 32-bit words in a set of SMs; a power of two
+    layout: int  # a digest of the constants below. Triton's cache key leaves out ``layout.NAME``
 
 
 # Scratch.counters. A queue is two cells: items taken, and blocks that declined to work.

@@ -1,18 +1,18 @@
 """The probes: every block does the same work, and reports its SM and a digest of its results.
 
-devices/probe_values.py has each operation's twin.
+diagnostics/probe_values.py has each operation's twin.
 """
 
 import triton
 import triton.language as tl
 
-from corechecker.kernels.blocks import current_sm
+from corechecker.datatypes import probes
+from corechecker.kernels.blocks import current_sm, raw_sm
 from corechecker.kernels.geometry import part_of, tile_in
 from corechecker.kernels.injection import ACCUMULATOR, OUTPUT, choose, strike_small
 from corechecker.kernels.layout import Matrix, Problem
 from corechecker.kernels.numerics import INTERPRETED, dot, mix, narrow_tile, widen
 from corechecker.kernels.product import accumulate
-from corechecker.records import probes
 
 SIDE, LAPS, STIR = map(tl.constexpr, (probes.SIDE, probes.LAPS, probes.STIR))
 
@@ -43,16 +43,6 @@ def square(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def raw_sm(placement: tl.tensor, AGAIN: tl.constexpr) -> tl.tensor:
-    """The SM's id, only to be stored. ``current_sm`` would pass it through the units under test."""
-    if placement is None:
-        sm = tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], tl.int32, False, 1)
-    else:
-        sm = current_sm(placement, AGAIN)
-    return sm
-
-
-@triton.jit
 def digest_of(words: tl.tensor, item: tl.tensor) -> tl.tensor:
     positions = square(words.shape[0], words.shape[1]) + item * words.shape[0] * words.shape[1]
     mixed = mix((positions.to(tl.uint64) << 32) | words.to(tl.uint64))
@@ -60,9 +50,12 @@ def digest_of(words: tl.tensor, item: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def report(readings: tl.tensor, first: tl.tensor, placement: tl.tensor, digest: tl.tensor) -> None:
-    """Stores the block's reading twice, far apart, so that a change in memory shows as such."""
-    last = raw_sm(placement, 1)
+def report(readings: tl.tensor, first: tl.tensor, digest: tl.tensor) -> None:
+    """Stores the block's reading twice, far apart, so that a change in memory shows as such.
+
+    Its SMs come from ``raw_sm``: ``current_sm`` would pass them through the units under test.
+    """
+    last = raw_sm()
     for copy in tl.static_range(2):
         cells = readings + (tl.num_programs(0) * copy + tl.program_id(0)) * CELLS
         tl.store(cells + FIRST_SM, first.to(tl.int64))
@@ -135,22 +128,12 @@ def approximate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """One instruction of the special function unit. Triton's own functions are often longer."""
     if not INTERPRETED:
         y = tl.inline_asm_elementwise(NAME + ".approx.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
-    elif NAME == "ex2":
-        y = tl.exp2(x)
-    elif NAME == "lg2":
-        y = tl.log2(x)
-    elif NAME == "rsqrt":
-        y = tl.rsqrt(x)
-    elif NAME == "sqrt":
-        y = tl.sqrt(x)
     elif NAME == "rcp":
         y = 1 / x
-    elif NAME == "sin":
-        y = tl.sin(x)
-    elif NAME == "cos":
-        y = tl.cos(x)
-    else:
+    elif NAME == "tanh":
         y = (1 - 2 / (tl.exp(x.to(tl.float64) * 2) + 1)).to(tl.float32)
+    else:
+        y = getattr(tl, NAME.replace("ex2", "exp2").replace("lg2", "log2"))(x)
     return y
 
 
@@ -201,7 +184,6 @@ def unit_kernel(
     operands: tl.tensor,
     results: tl.tensor,
     readings: tl.tensor,
-    placement: tl.tensor,
     faults: tl.int64,
     launch: tl.tensor,
     operation: tl.tensor,
@@ -214,7 +196,7 @@ def unit_kernel(
     Later rounds flip low bits of the operands, so that they meet new values and none is optimised
     away. Each word of each result is stirred into a word of its own, so one error always shows.
     """
-    first = raw_sm(placement, 0)
+    first = raw_sm()
     places = square(SIDE, SIDE)
     first_a = words_of(tl.load(operands + places))
     first_b = words_of(tl.load(operands + SIDE * SIDE + places))
@@ -239,7 +221,7 @@ def unit_kernel(
         else:
             z = on_tensor_cores(a, b, UNIT)
         if faults != 0:
-            sm, item = current_sm(placement, 0), tl.program_id(0) * rounds + turn
+            sm, item = current_sm(), tl.program_id(0) * rounds + turn
             side = tl.full((), SIDE, tl.int32)
             strikes = choose(faults, sm, launch, item)
             x = strike_small(floats_of(z), side, side, faults, strikes, ACCUMULATOR)
@@ -247,14 +229,13 @@ def unit_kernel(
         if turn == 0:
             tl.store(results + tl.program_id(0) * SIDE * SIDE + places, z.to(tl.int32))
         folded = stir(folded ^ z)
-    report(readings, first, placement, digest_of(folded, 0))
+    report(readings, first, digest_of(folded, 0))
 
 
 @triton.jit(do_not_specialize=["faults", "launch", "rows", "columns"])
 def tile_kernel(
     p: Problem,
     readings: tl.tensor,
-    placement: tl.tensor,
     faults: tl.int64,
     launch: tl.tensor,
     rows: tl.tensor,
@@ -265,8 +246,8 @@ def tile_kernel(
 
     The digest also covers the rounding. Beyond ``rows`` and ``columns``, the operands are padding.
     """
-    first = raw_sm(placement, 0)
-    sm = current_sm(placement, 0)
+    first = raw_sm()
+    sm = current_sm()
     block = tl.program_id(0)
     mine = Matrix(p.out.data + block.to(tl.int64) * p.out.group_stride, 0, p.out.row_stride, 1)
     digest = tl.full((), 0, tl.uint64)
@@ -275,7 +256,7 @@ def tile_kernel(
     for index in range(tiles):
         t = tile_in(p, index // tile_n, index % tile_n, CFG)
         height, width, item = rows - t.row, columns - t.column, block * tiles + index
-        acc = accumulate(p, p.a.data, p.b.data, t, CFG)
+        acc = accumulate(p, p.a.data, p.b.data, t, "", "", CFG)
         strikes = choose(faults, sm, launch, item)
         acc = strike_small(acc, height, width, faults, strikes, ACCUMULATOR)
         rounded = narrow_tile(acc, p.a.data.dtype.element_ty)
@@ -283,4 +264,4 @@ def tile_kernel(
         pointers, inside = part_of(mine, p, t, 0, 0, CFG.BLOCK_M, CFG.BLOCK_N)
         tl.store(pointers, acc, mask=inside)
         digest += digest_of(stir(words_of(acc)) ^ words_of(widen(rounded)), index)
-    report(readings, first, placement, digest)
+    report(readings, first, digest)

@@ -1,13 +1,13 @@
-"""The general product. The replay shares its dot routine and epilogue, so that the bits agree."""
+"""The general product. The replay uses its dot routine and epilogue, so that the bits agree."""
 
 import triton
 import triton.language as tl
 
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import (
-    allowance,
     await_previous_kernel,
     current_sm,
+    may_work,
     sign,
     status_of,
     take,
@@ -27,7 +27,6 @@ from corechecker.kernels.layout import Audit, DeviceBuffers, Injection, Matrix, 
 from corechecker.kernels.numerics import (
     BF16_TINY,
     FP16_TINY,
-    INTERPRETED,
     dot,
     load_operand,
     narrow_tile,
@@ -36,7 +35,7 @@ from corechecker.kernels.numerics import (
     widen,
 )
 
-WIDEST_PIECE = tl.constexpr(32 if INTERPRETED else 64)  # the interpreter's tiles are small
+WIDEST_PIECE = tl.constexpr(64)
 
 LONGEST_LANE = 8
 """In tiles. A longer one pauses less often, but holds up the GEMM more if its block starts late."""
@@ -66,9 +65,11 @@ def describe(
 
 
 @triton.jit
-def describe_operands(p: Problem, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    a = describe(p.a, p.m, p.k, CFG.BLOCK_M, CFG.BLOCK_K, CFG.a_tma)
-    return a, describe(p.b, p.k, p.n, CFG.BLOCK_K, CFG.BLOCK_N, CFG.b_tma)
+def describe_operands(
+    p: Problem, A_TMA: tl.constexpr, B_TMA: tl.constexpr, CFG: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    a = describe(p.a, p.m, p.k, CFG.BLOCK_M, CFG.BLOCK_K, A_TMA)
+    return a, describe(p.b, p.k, p.n, CFG.BLOCK_K, CFG.BLOCK_N, B_TMA)
 
 
 @triton.jit
@@ -86,14 +87,16 @@ def accumulate(
     a_described: tl.tensor,
     b_described: tl.tensor,
     t: Tile,
+    A_TMA: tl.constexpr,
+    B_TMA: tl.constexpr,
     CFG: tl.constexpr,
 ) -> tl.tensor:
     """One tile of ``A·B`` in fp32. Padding is zero."""
     acc = tl.full((CFG.BLOCK_M, CFG.BLOCK_N), 0, tl.float32)
-    if CFG.a_tma != "":
+    if A_TMA != "":
         for k in range(0, p.k, CFG.BLOCK_K):
-            a = fetch(a_described, t.row, k, CFG.a_tma)
-            acc = dot(a, fetch(b_described, k, t.column, CFG.b_tma), acc, CFG.precision)
+            a = fetch(a_described, t.row, k, A_TMA)
+            acc = dot(a, fetch(b_described, k, t.column, B_TMA), acc, CFG.precision)
     else:
         rows = t.row + tl.arange(0, CFG.BLOCK_M)
         columns = t.column + tl.arange(0, CFG.BLOCK_N)
@@ -153,7 +156,7 @@ def strike_part(
     columns = tl.arange(0, x.shape[1])
     places = room + tl.arange(0, x.shape[0])[:, None] * x.shape[1] + columns[None, :]
     tl.debug_barrier()
-    if x.shape[1] <= WIDEST_PIECE or INTERPRETED:
+    if x.shape[1] <= WIDEST_PIECE:
         tl.store(places, x)
         strike_in_memory(room, tl.arange(0, PIECE), columns, LEFT, target, AT)
         x = tl.load(places)
@@ -262,16 +265,14 @@ def is_audited(
     return audited
 
 
-@triton.jit(do_not_specialize=["lanes", "share", "tiles"])
+@triton.jit(do_not_specialize=["lanes", "tiles"])
 def product_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: tl.constexpr,
-    placement: tl.tensor,
     faults: Injection,
     lanes: tl.tensor,
-    share: tl.tensor,
     tiles: tl.tensor,
     audit: Audit,
     CHECK: tl.constexpr,
@@ -285,20 +286,20 @@ def product_kernel(
     or if it is audited.
     """
     await_previous_kernel(CFG)
-    sm = current_sm(placement, 0)
+    sm = current_sm()
     status = status_of(buffers, sm)
     queue = s.counters + at.PRODUCT_QUEUE
-    share = allowance(queue, share, status & at.QUARANTINED != 0)
+    working = may_work(queue, status & at.QUARANTINED != 0)
     opening = audit.opening & ~status
-    a_described, b_described = describe_operands(p, CFG)
-    lane = take(queue, share, lanes)
+    a_described, b_described = describe_operands(p, CFG.a_tma, CFG.b_tma, CFG)
+    lane = take(queue, working, lanes)
     while lane < lanes:
         grades, done = tl.full((CFG.BLOCK_M,), 0, tl.int32), 0
         for each in range(lane, tiles, lanes):
             index = tl.cast(each, tl.int32)  # the interpreter counts in Python's integers
             t = tile_at(p, index, tiles, CFG)
             if CFG.ragged != "rows" or t.row < t.row_end:
-                acc = accumulate(p, a_described, b_described, t, CFG)
+                acc = accumulate(p, a_described, b_described, t, CFG.a_tma, CFG.b_tma, CFG)
                 strikes = choose(faults.tiles, sm, faults.launch, index)
                 height, width = extent(p, t, CFG)
                 rms = 0.0
@@ -316,7 +317,7 @@ def product_kernel(
         tl.atomic_add(buffers.totals + at.COMPUTED, tl.cast(done, tl.int64), sem="relaxed")
         if CHECK:
             owner = sm
-            sm = current_sm(placement, 1)
+            sm = current_sm()
             if sm != owner:
                 owner = tl.full((), at.NOBODY, tl.int32)
                 status |= status_of(buffers, sm)
@@ -333,5 +334,4 @@ def product_kernel(
                         opening = 0
                         if owed | audited:
                             file_suspect(p, s, buffers, t, index, owner, owner_grade, owed, CFG)
-        share -= 1
-        lane = take(queue, share, lanes)
+        lane = take(queue, working, lanes)

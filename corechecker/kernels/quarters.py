@@ -7,8 +7,9 @@ tile, and by ``grade_quarters`` for a witness's own result.
 import triton
 import triton.language as tl
 
+from corechecker.datatypes import limit
 from corechecker.kernels import layout as at
-from corechecker.kernels.blocks import allowance, take
+from corechecker.kernels.blocks import may_work, take
 from corechecker.kernels.checksum import (
     DOUBT,
     FAIL,
@@ -22,11 +23,10 @@ from corechecker.kernels.checksum import (
     PASS,
     SMALLEST_SQUARES,
 )
-from corechecker.kernels.geometry import Tile, addresses, count_tiles_n, position_of
+from corechecker.kernels.geometry import Tile, addresses, position_of
 from corechecker.kernels.injection import corrupt
 from corechecker.kernels.layout import DeviceBuffers, Injection, Matrix, Problem, Scratch
 from corechecker.kernels.numerics import widen
-from corechecker.records import limit
 
 weight, lane_weight = triton.jit(limit.weight), triton.jit(limit.lane_weight)
 
@@ -52,26 +52,16 @@ def column_weight(j: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_tiles_m(p: Problem, CFG: tl.constexpr) -> tl.tensor:
-    return (p.m + CFG.BLOCK_M - 1) // CFG.BLOCK_M
-
-
-@triton.jit
-def count_steps(p: Problem, CFG: tl.constexpr) -> tl.tensor:
-    return (p.k + CFG.BLOCK_K - 1) // CFG.BLOCK_K
-
-
-@triton.jit
 def owners_sums(
     s: Scratch, position: tl.tensor, lower: tl.tensor, right: tl.tensor, CFG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A quarter's ``u·C·w`` and its squares, from the shares of its owner's warps."""
+    """A quarter's ``u·C·w`` and its squares, from the partial sums of its owner's warps."""
     WARPS: tl.constexpr = CFG.BLOCK_M // 32
-    shares = s.observed + (2 * position.to(tl.int64) + lower) * (4 * WARPS) + 2 * right
-    seen, squares = tl.load(shares), tl.load(shares + 1)
+    partials = s.observed + (2 * position.to(tl.int64) + lower) * (4 * WARPS) + 2 * right
+    seen, squares = tl.load(partials), tl.load(partials + 1)
     for warp in tl.static_range(1, WARPS):
-        seen += tl.load(shares + 4 * warp)
-        squares += tl.load(shares + 4 * warp + 1)
+        seen += tl.load(partials + 4 * warp)
+        squares += tl.load(partials + 4 * warp + 1)
     return seen, squares
 
 
@@ -108,8 +98,8 @@ def judge_item(
     """Multiplies the encodings of SIDE by SIDE tiles, and grades them. The threads divide K."""
     HALVES: tl.constexpr = 2 * SIDE
     SPAN: tl.constexpr = 8 * CFG.BLOCK_M  # four values for each thread
-    tiles_m, tiles_n = count_tiles_m(p, CFG), count_tiles_n(p, CFG)
-    depth, across = count_steps(p, CFG) * CFG.BLOCK_K, (tiles_n + SIDE - 1) // SIDE
+    tiles_m, tiles_n = tl.cdiv(p.m, CFG.BLOCK_M), tl.cdiv(p.n, CFG.BLOCK_N)
+    depth, across = tl.cdiv(p.k, CFG.BLOCK_K) * CFG.BLOCK_K, (tiles_n + SIDE - 1) // SIDE
     rows = item // across * HALVES + tl.arange(0, HALVES)[:, None]
     columns = item % across * HALVES + tl.arange(0, HALVES)[None, :]
     inside = (rows < 2 * tiles_m) & (columns < 2 * tiles_n)
@@ -163,7 +153,7 @@ def file_suspects(
     A tile that encodes from its own corrupt copy of an operand passes, and the others of its
     tile-row or tile-column fail.
     """
-    tiles_m, tiles_n = count_tiles_m(p, CFG), count_tiles_n(p, CFG)
+    tiles_m, tiles_n = tl.cdiv(p.m, CFG.BLOCK_M), tl.cdiv(p.n, CFG.BLOCK_N)
     has_moved, filed = tl.load(s.counters + at.MOVED) != 0, 0
     for first in range(0, tiles, FILING):
         position = first + tl.arange(0, FILING)
@@ -204,13 +194,13 @@ def verify(
     The last block to finish files them. The others wait for that, which is safe: by then running
     blocks have taken every item. A barred block does not wait, and so is told of no suspect.
     """
-    items = tl.cdiv(count_tiles_m(p, CFG), SIDE) * tl.cdiv(count_tiles_n(p, CFG), SIDE)
+    items = tl.cdiv(p.m, SIDE * CFG.BLOCK_M) * tl.cdiv(p.n, SIDE * CFG.BLOCK_N)
     queue = s.counters + at.EXPECT_QUEUE
-    share, done = allowance(queue, items, barred), 0
-    item = take(queue, share, items)
+    working, done = may_work(queue, barred), 0
+    item = take(queue, working, items)
     while item < items:
         judge_item(p, s, faults, sm, item, CFG)
-        item, done = take(queue, share, items), done + 1
+        item, done = take(queue, working, items), done + 1
     if done > 0:
         tl.debug_barrier()
         if tl.atomic_add(s.counters + at.VERIFIED, done, sem="acq_rel") + done == items:
@@ -286,7 +276,7 @@ def grade_failure(
 
     A checksum in which a watched SM had a hand is void, so it is never worth a ballot.
     """
-    lines = tl.load(s.lines + t.tile_m) | tl.load(s.lines + count_tiles_m(p, CFG) + t.tile_n)
+    lines = tl.load(s.lines + t.tile_m) | tl.load(s.lines + tl.cdiv(p.m, CFG.BLOCK_M) + t.tile_n)
     grade = tl.full((), FAIL, tl.int32)
     if lines & at.TAINTED == 0:
         b_transposed = Matrix(p.b.data, 0, p.b.column_stride, p.b.row_stride)

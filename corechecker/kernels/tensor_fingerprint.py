@@ -103,7 +103,8 @@ def strided_kernel(
         words = tl.full((BLOCK,), 0, tl.uint64)
         for lane in tl.static_range(64 // BITS):
             pointers = start + lane_stride * lane + offsets
-            part = tl.load(pointers, mask=inside & (lanes > lane), other=0)
+            # Not ``&``, whose result Triton 3.9's interpreter refuses as a mask.
+            part = tl.load(pointers, mask=tl.where(lanes > lane, inside, False), other=0)
             words |= part.to(tl.uint64) << (lane * BITS)
         terms += tl.where(inside, scramble(words, positions, first), 0)
     add_to(total, terms)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from corechecker.kernels import layout
+from corechecker.datatypes.gemm import Gemm
 from corechecker.kernels.checksum import encode_kernel, expect_kernel
 from corechecker.kernels.layout import (
+    TRANSPOSED,
     Audit,
     DeviceBuffers,
     Injection,
@@ -21,9 +22,16 @@ from corechecker.kernels.layout import (
 )
 from corechecker.kernels.product import product_kernel
 from corechecker.kernels.replay import replay_kernel
-from corechecker.launch.plan import MOST_STAGES, Grid, Plan
-from corechecker.launch.runners import DESCRIPTORS, SLOTS, Job, Pointer, Slot, resolved
-from corechecker.records.gemm import Gemm
+from corechecker.launch.plan import MOST_STAGES, GemmPlan, Grid
+from corechecker.launch.runners import (
+    DESCRIPTORS,
+    SLOTS,
+    KernelVariant,
+    Pointer,
+    Slot,
+    hash_in_order,
+    resolved,
+)
 
 # The slots: what every GEMM brings, what only some do, and last the scratch.
 A, B, OUT, WIPE, CALL, AUDIT_STRIDE, AUDIT_PHASE, AUDIT_END, OPENING = range(9)
@@ -36,27 +44,61 @@ EXTRA_SLOTS = struct.Struct("5q f4x f4x")
 ANY_INT32, ANY_INT64 = 17, 2**31 + 1
 """Triton compiles for these as for any number of their type."""
 
-
-class Stage(NamedTuple):
-    """One kernel's launch, with the arguments that follow those which all kernels take."""
-
-    kernel: Any
-    grid: Grid
-    own: tuple[Any, ...]
+hash_in_order(encode_kernel, expect_kernel, product_kernel, replay_kernel)
 
 
-def stages_of(plan: Plan, check: bool) -> list[Stage]:
+class GemmKernel(NamedTuple):
+    """One of a GEMM's launches, before it is compiled and bound."""
+
+    variant: KernelVariant
+    blocks: int
+    arguments: tuple[Any, ...]
+
+
+def kernels_of(
+    gemm: Gemm, plan: GemmPlan, buffers: DeviceBuffers, check: bool = True
+) -> list[GemmKernel]:
     """In the order in which they run. The last two of a checked GEMM are product and replay."""
+    problem, tiling, config = _problem_of(gemm, plan), plan.tiling, plan.config._replace(panels=0)
+    dtypes = [dtype for _, dtype in (*plan.zeroed_parts, *plan.other_parts)] + [torch.int32]
+    scratch = Scratch._make(_pointer(SCRATCH + i, dtype) for i, dtype in enumerate(dtypes))
+    tables = Slot(TILE_FAULTS, ANY_INT64), Slot(CHECKSUM_FAULTS, ANY_INT64)
+    faults = Injection(*tables, Slot(LAUNCH, ANY_INT32))
     audit = Audit._make(Slot(index, ANY_INT32) for index in range(AUDIT_STRIDE, OPENING + 1))
-    flags = layout.TRANSPOSED.value * plan.transposed
-    replay = Stage(replay_kernel, plan.replay_grid, (Slot(CALL, 0), flags, Slot(WIPE, 0)))
-    if plan.tiling.fused:
-        product = Stage(_fused().fused_kernel, plan.product_grid, (audit, plan.tiling.stages))
-        return [product, replay] if check else [product]
-    product = Stage(product_kernel, plan.product_grid, (plan.tiles, audit, check))
-    encode = Stage(encode_kernel, plan.encode_grid, ())
-    expect = Stage(expect_kernel, plan.expect_grid, (plan.splits,))
-    return [encode, expect, product, replay] if check else [product]
+
+    def of(
+        kernel: Any, grid: Grid, *own: Any, config: KernelConfig = config, **options: Any
+    ) -> GemmKernel:
+        constants = KernelConfig._make(map(tl.constexpr, config))
+        arguments = problem, scratch, buffers, constants, faults, grid.items, *own
+        example, *rest = resolved(arguments, lambda slot: slot.example)
+        usual = {
+            "num_warps": tiling.warps,
+            "num_stages": tiling.stages,
+            # A multiply in the epilogue might be fused in the product and not in the replay.
+            "enable_fp_fusion": not (config.scaled or config.has_addend),
+            "launch_pdl": config.dependent_launch,
+        }
+        variant = KernelVariant(kernel, (_of_any_size(example, config), *rest), usual | options)
+        return GemmKernel(variant, grid.blocks, arguments)
+
+    if tiling.fused:
+        fused, replay_stages = _fused(), min(tiling.stages, MOST_STAGES)
+        options: dict[str, Any] = {"enable_fp_fusion": True, "maxnreg": fused.REGISTERS}
+        kernels = [of(fused.fused_kernel, plan.product_grid, audit, tiling.stages, **options)]
+        config = config._replace(a_tma="any", b_tma="any")
+    else:
+        bare = config._replace(scaled=False, has_addend=False, a_tma="", b_tma="")
+        wide, replay_stages = bare._replace(panels=plan.config.panels), tiling.stages
+        depth = plan.expect_stages
+        kernels = [
+            of(encode_kernel, plan.encode_grid, config=bare, num_stages=2),
+            of(expect_kernel, plan.expect_grid, plan.splits, config=wide, num_stages=depth),
+            of(product_kernel, plan.product_grid, plan.tiles, audit, check),
+        ]
+    own = Slot(CALL, 0), TRANSPOSED.value * plan.transposed, Slot(WIPE, 0)
+    replay = of(replay_kernel, plan.replay_grid, *own, config=config, num_stages=replay_stages)
+    return [*kernels, replay] if check else kernels[-1:]
 
 
 def _fused() -> ModuleType:
@@ -64,7 +106,7 @@ def _fused() -> ModuleType:
     return importlib.import_module("corechecker.kernels.fused.kernel")
 
 
-def problem_of(gemm: Gemm, plan: Plan) -> Problem:
+def _problem_of(gemm: Gemm, plan: GemmPlan) -> Problem:
     operands = [(A, gemm.a), (B, gemm.b)][:: -1 if plan.transposed else 1]
     operands += [(OUT, gemm.out), (OUT, gemm.out) if gemm.addend is None else (ADDEND, gemm.addend)]
     matrices = (
@@ -77,73 +119,35 @@ def problem_of(gemm: Gemm, plan: Plan) -> Problem:
     return Problem._make((*matrices, offsets, Slot(ALPHA, 1.0), Slot(BETA, 1.0), *plan.shape, 1))
 
 
-def arguments_of(
-    stage: Stage, problem: Problem, plan: Plan, buffers: DeviceBuffers
-) -> tuple[Any, ...]:
-    config = plan.config
-    if stage.kernel is not expect_kernel:
-        config = config._replace(panels=0)
-    if stage.kernel in (encode_kernel, expect_kernel):
-        config = config._replace(scaled=False, has_addend=False, a_tma="", b_tma="")
-    tables = Slot(TILE_FAULTS, ANY_INT64), Slot(CHECKSUM_FAULTS, ANY_INT64)
-    dtypes = [dtype for _, dtype in (*plan.zeroed_parts, *plan.other_parts)] + [torch.int32]
-    return (
-        problem,
-        Scratch._make(_pointer(SCRATCH + i, dtype) for i, dtype in enumerate(dtypes)),
-        buffers,
-        KernelConfig._make(map(tl.constexpr, config)),
-        stage.grid.placement,
-        Injection(*tables, Slot(LAUNCH, ANY_INT32)),
-        stage.grid.items,
-        stage.grid.share,
-        *stage.own,
-    )
-
-
-def job_of(stage: Stage, arguments: tuple[Any, ...], plan: Plan) -> Job:
-    """Compiles for stand-in sizes and strides, so that a new length rarely compiles anew."""
-    problem, *rest = resolved(arguments, lambda slot: slot.specimen)
+def _of_any_size(problem: Problem, config: KernelConfig) -> Problem:
+    """With stand-in sizes and strides to compile for, so that a new length rarely compiles anew."""
 
     def stand_in(number: int) -> int:
         """Triton types and specialises it as it would this number, but it is never 1.
 
         TMA gains nothing from a multiple of 16, so there one binary serves all sizes.
         """
-        is_round = number % 16 == 0 and not plan.tiling.fused
+        is_round = number % 16 == 0 and not config.fused
         return (2**31 if number >= 2**31 else 0) + (16 if is_round else 17)
 
     def size(number: int, *strides: int) -> int:
         """A multiple of 16 lets loads and stores be wide, but only along the order of memory."""
         return stand_in(number if 1 in strides else number | 1)
 
-    a, b, out, addend = (
-        Matrix(data, *(1 if stride == 1 else stand_in(stride) for stride in strides))
-        for data, *strides in problem[:4]
-    )
-    problem = problem._replace(
-        a=a,
-        b=b,
-        out=out,
-        addend=addend,
+    def matrix(x: Matrix, keeps_order: bool = True) -> Matrix:
+        return Matrix(x.data, *(1 if n == 1 and keeps_order else stand_in(n) for n in x[1:]))
+
+    a, b, out = problem[:3]
+    return problem._replace(
+        a=matrix(a, config.a_tma != "any"),
+        b=matrix(b, config.b_tma != "any"),
+        out=matrix(out),
+        addend=matrix(problem.addend),
         groups=size(problem.groups),
         m=size(problem.m, a.row_stride, out.row_stride),
         n=size(problem.n, b.column_stride, out.column_stride),
         k=size(problem.k, a.column_stride, b.row_stride),
     )
-    config = rest[2]
-    stages = {encode_kernel: 2, expect_kernel: plan.expect_stages}
-    options = {
-        "num_warps": plan.tiling.warps,
-        "num_stages": stages.get(stage.kernel, plan.tiling.stages),
-        # A multiply in the epilogue might be fused in the product and not in the replay.
-        "enable_fp_fusion": not (config.scaled.value or config.has_addend.value),
-        "launch_pdl": plan.config.dependent_launch,
-    }
-    if stage.kernel is replay_kernel and plan.tiling.fused:
-        options["num_stages"] = min(plan.tiling.stages, MOST_STAGES)
-    elif plan.tiling.fused:
-        options |= {"enable_fp_fusion": True, "maxnreg": _fused().REGISTERS}
-    return Job(stage.kernel, (problem, *rest), options)
 
 
 def _pointer(index: int, dtype: torch.dtype, address: int = 0) -> Slot:

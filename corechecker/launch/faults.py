@@ -7,8 +7,8 @@ from collections import Counter
 
 import torch
 
+from corechecker.datatypes.fault import SITES, ArmedFault
 from corechecker.kernels.injection import MOST_FAULTS, MOST_ON_AN_SM
-from corechecker.records.fault import SITES, ArmedFault
 
 CERTAIN = 2**62
 

@@ -7,9 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from corechecker.datatypes.tiling import cdiv
 from corechecker.kernels.tensor_fingerprint import BLOCK, Axis, flat_kernel, strided_kernel
-from corechecker.launch.runners import Job, Launch, Pointer, Runner, Slot
-from corechecker.records.tiling import cdiv
+from corechecker.launch.runners import (
+    KernelRunner,
+    KernelVariant,
+    Launch,
+    Pointer,
+    Slot,
+    hash_in_order,
+)
 
 WORD = 8
 WARPS = 4
@@ -19,11 +26,13 @@ MOST_LAYOUTS = 4096
 INTEGERS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _SLOTS = struct.Struct("2q")
 
+hash_in_order(flat_kernel, strided_kernel)
+
 
 class Sweep(NamedTuple):
     """One launch."""
 
-    form: tuple[int, int] | None  # bytes in a load and outer axes; None for the flat kernel
+    loads: tuple[int, int] | None  # bytes in a load and outer axes; None for the flat kernel
     offset: int  # in bytes
     tiles: int
     arguments: tuple[Any, ...]
@@ -90,7 +99,7 @@ def _order_in_memory(axis: Axis) -> float:
 class Fingerprinter:
     """Launches the kernels on one device, which must be the current one. Safe on any thread."""
 
-    def __init__(self, runner: Runner, device: torch.device, sms: int) -> None:
+    def __init__(self, runner: KernelRunner, device: torch.device, sms: int) -> None:
         self._runner, self._device, self._most_blocks = runner, device, BLOCKS_PER_SM * sms
         self._launches: dict[object, list[tuple[int, Launch]]] = {}
         self._zeros: dict[int, list[torch.Tensor]] = {}
@@ -124,21 +133,25 @@ class Fingerprinter:
         if len(self._launches) >= MOST_LAYOUTS:
             self._launches.clear()
         sweeps, launches = plan(*layout), []
-        jobs = [job_of(sweep.form) for sweep in sweeps]
-        for sweep, job, kernel in zip(sweeps, jobs, self._runner.compile(jobs), strict=True):
-            arguments = Slot(0, job.specimen[0]), Slot(1, job.specimen[1]), *sweep.arguments
+        variants = [variant_of(sweep.loads) for sweep in sweeps]
+        for sweep, variant, kernel in zip(
+            sweeps, variants, self._runner.compile(variants), strict=True
+        ):
+            arguments = Slot(0, variant.examples[0]), Slot(1, variant.examples[1]), *sweep.arguments
             blocks = min(sweep.tiles, self._most_blocks)
             launches.append((sweep.offset, self._runner.bind(kernel, blocks, stream, arguments)))
         self._launches[stream, *layout] = launches
         return launches
 
 
-def job_of(form: tuple[int, int] | None) -> Job:
+def variant_of(loads: tuple[int, int] | None) -> KernelVariant:
     any_number = 2**31 + 1  # 64 bits wide, and nothing that Triton specialises on
-    if form is None:
+    if loads is None:
         kernel, dtype = flat_kernel, INTEGERS[WORD]
         rest: tuple[Any, ...] = (any_number,)
     else:
-        kernel, dtype, axis = strided_kernel, INTEGERS[form[0]], Axis(*[any_number] * 3)
-        rest = *[any_number] * 5, axis, axis, (axis,) * form[1]
-    return Job(kernel, (Pointer(dtype), Pointer(torch.int64), *rest), {"num_warps": WARPS})
+        kernel, dtype, axis = strided_kernel, INTEGERS[loads[0]], Axis(*[any_number] * 3)
+        rest = *[any_number] * 5, axis, axis, (axis,) * loads[1]
+    return KernelVariant(
+        kernel, (Pointer(dtype), Pointer(torch.int64), *rest), {"num_warps": WARPS}
+    )

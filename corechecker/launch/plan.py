@@ -1,16 +1,17 @@
 """All that follows from a GEMM's shapes and strides alone, worked out once for each."""
 
+import zlib
 from typing import NamedTuple
 
 import torch
 
+from corechecker.datatypes.gemm import Gemm, tma_order
+from corechecker.datatypes.limit import ERROR_PER_TERM
+from corechecker.datatypes.tiling import Tiling, cdiv, slots
 from corechecker.kernels import layout
 from corechecker.kernels.checksum import CHUNK, STRIDE
 from corechecker.kernels.layout import KernelConfig
 from corechecker.kernels.product import LONGEST_LANE
-from corechecker.records.gemm import Gemm, tma_order
-from corechecker.records.limit import ERROR_PER_TERM
-from corechecker.records.tiling import Tiling, cdiv, slots
 
 ENCODE_BLOCKS_PER_SM = 4
 SHORTEST_SPLIT = 512
@@ -19,7 +20,7 @@ SPARE_BLOCKS = 2
 
 MOST_STAGES = 4
 
-Strides = tuple[int, ...]
+_LAYOUT_DIGEST = zlib.crc32(repr([x for x in vars(layout).items() if x[0].isupper()]).encode())
 
 
 class Hardware(NamedTuple):
@@ -35,8 +36,6 @@ class Grid(NamedTuple):
 
     blocks: int
     items: int
-    share: int  # the most items that one block takes
-    placement: torch.Tensor | None = None  # virtual SMs, for the interpreter
 
 
 def set_words(sm_ids: int) -> int:
@@ -44,7 +43,7 @@ def set_words(sm_ids: int) -> int:
     return 1 << (cdiv(sm_ids, 32) - 1).bit_length()
 
 
-class Plan:
+class GemmPlan:
     """``transposed`` says that ``gemm`` is the transpose of the product that was asked for."""
 
     def __init__(self, gemm: Gemm, tiling: Tiling, hardware: Hardware, transposed: bool) -> None:
@@ -76,6 +75,7 @@ class Plan:
             dependent_launch=hardware.capability >= 90,
             panels=panels,
             words=hardware.words,
+            layout=_LAYOUT_DIGEST,
         )
 
         blocks = tiling.resident * hardware.sms
@@ -87,7 +87,7 @@ class Plan:
         working = tiling.resident * max(1, hardware.sms - hardware.quarantined)
         lanes = min(self.tiles, working * cdiv(self.tiles, working * LONGEST_LANE))
         self.product_grid = _grid(self.tiles if tiling.fused else lanes, blocks)
-        self.replay_grid = Grid(hardware.sms, self.tiles, self.tiles)
+        self.replay_grid = Grid(hardware.sms, self.tiles)
 
         # The parts of Scratch, in its order: elements, and their dtype.
         panels, fused, general = groups * width, tiling.fused, not tiling.fused
@@ -136,10 +136,10 @@ def _splits(items: int, k: int, blocks: int) -> int:
 
 
 def _grid(items: int, most_blocks: int) -> Grid:
-    return Grid(min(items + SPARE_BLOCKS, most_blocks), items, items)
+    return Grid(min(items + SPARE_BLOCKS, most_blocks), items)
 
 
-def _strides(x: torch.Tensor) -> Strides:
+def _strides(x: torch.Tensor) -> tuple[int, ...]:
     groups, rows, columns = x.stride()
     # The stride of a lone group is arbitrary, and would only multiply the compiled variants.
     return groups if len(x) > 1 else 0, rows, columns

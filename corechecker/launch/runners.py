@@ -49,15 +49,23 @@ class Slot:
     """An argument that is read from ``runner.slots``, eight bytes to each index."""
 
     index: int
-    specimen: Pointer | int | float
+    example: Pointer | int | float
 
 
-class Job(NamedTuple):
+class KernelVariant(NamedTuple):
     """A kernel to compile, for all arguments that have these types and this alignment."""
 
     kernel: Any
-    specimen: Sequence[Any]
+    examples: Sequence[Any]
     options: Mapping[str, Any]
+
+
+def hash_in_order(*kernels: Any) -> None:
+    """Triton's key for a kernel depends on which of its callees it has hashed before. Without a
+    fixed order, one process would not find in the cache what another has compiled.
+    """
+    for kernel in kernels:
+        getattr(kernel, "cache_key", None)  # the interpreter has none
 
 
 def resolved(argument: Any, resolve: Callable[[Slot], Any]) -> Any:
@@ -67,15 +75,15 @@ def resolved(argument: Any, resolve: Callable[[Slot], Any]) -> Any:
     return resolve(argument) if isinstance(argument, Slot) else argument
 
 
-class Runner:
+class KernelRunner:
     """Runs the kernels in Triton's interpreter. The caller keeps other threads out."""
 
     def __init__(self) -> None:
         self.slots = bytearray(8 * SLOTS)
         self.stream: Callable[[], int] = lambda: 0
 
-    def compile(self, jobs: Sequence[Job]) -> list[Any]:
-        return [job.kernel for job in jobs]
+    def compile(self, variants: Sequence[KernelVariant]) -> list[Any]:
+        return [variant.kernel for variant in variants]
 
     def bind(self, kernel: Any, blocks: int, stream: int, arguments: tuple[Any, ...]) -> Launch:
         """``kernel`` comes from ``compile``."""
@@ -91,9 +99,9 @@ class Runner:
         raise RuntimeError(f"A kernel could not be launched: CUDA driver error {error}.")
 
     def _read(self, slot: Slot) -> Any:
-        form = "f" if isinstance(slot.specimen, float) else "q"
-        (value,) = struct.unpack_from(form, self.slots, 8 * slot.index)
-        if (dtype := getattr(slot.specimen, "dtype", None)) is None:
+        code = "f" if isinstance(slot.example, float) else "q"
+        (value,) = struct.unpack_from(code, self.slots, 8 * slot.index)
+        if (dtype := getattr(slot.example, "dtype", None)) is None:
             return value
         return torch.frombuffer((ctypes.c_char * 8).from_address(value), dtype=dtype)
 
@@ -114,7 +122,7 @@ class _LaunchConfig(ctypes.Structure):
 _DEPENDENT = (ctypes.c_uint64 * 9)(DEPENDENT_LAUNCH, 1)  # one CUlaunchAttribute
 
 
-class CompiledRunner(Runner):
+class CompiledRunner(KernelRunner):
     """Calls the driver itself, with parameters laid out as Triton's launcher would lay them out.
 
     That launcher reads some fifty Python arguments anew for each launch.
@@ -127,15 +135,15 @@ class CompiledRunner(Runner):
         self._slots_at = ctypes.addressof(ctypes.c_char.from_buffer(self.slots))
         self._context = ctypes.c_void_p()
 
-    def compile(self, jobs: Sequence[Job]) -> list[Any]:
+    def compile(self, variants: Sequence[KernelVariant]) -> list[Any]:
         """Compiles side by side what is not in Triton's cache, and loads it."""
         try:
             with _announced(), _without_garbage_collection():
                 # After an error, Triton leaves its asynchronous mode on. It ends with this context.
-                kernels = contextvars.copy_context().run(_compile_in_threads, jobs)
+                kernels = contextvars.copy_context().run(_compile_in_threads, variants)
         except BaseException:
-            for job in jobs:  # or Triton would keep the failure, and raise it at every later try
-                job.kernel.device_caches.clear()
+            for each in variants:  # or Triton would keep the failure, and raise it at each try
+                each.kernel.device_caches.clear()
             raise
         for kernel in kernels:
             kernel[(1, 1, 1)]  # loads it
@@ -174,10 +182,13 @@ class CompiledRunner(Runner):
             super().retry(launch, error)
 
 
-def _compile_in_threads(jobs: Sequence[Job]) -> list[Any]:
+def _compile_in_threads(variants: Sequence[KernelVariant]) -> list[Any]:
     threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "corechecker-compile")
     with threads, triton.AsyncCompileMode(threads):
-        pending = [job.kernel.warmup(*job.specimen, grid=(1,), **job.options) for job in jobs]
+        pending = [
+            variant.kernel.warmup(*variant.examples, grid=(1,), **variant.options)
+            for variant in variants
+        ]
     return [each.result() if hasattr(each, "result") else each for each in pending]
 
 

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import torch
 
+from corechecker.datatypes.tiling import cdiv
 from corechecker.kernels.layout import Scratch
-from corechecker.launch.plan import Plan
-from corechecker.records.tiling import cdiv
+from corechecker.launch.plan import GemmPlan
 
 ALIGNMENT = 128
 DESCRIPTOR_BYTES = 1 << 19
-MOST_LEASES = 2048
+MOST_CARVED = 2048
 
 Parts = Sequence[tuple[int, torch.dtype]]
 
 
-class Lease(NamedTuple):
+class CarvedScratch(NamedTuple):
     tensors: Scratch
     addresses: bytes  # of those, and then of the descriptors
     zeroed_words: int
@@ -36,7 +36,7 @@ class Workspace:
         self._halves = [self._bytes(ALIGNMENT).zero_() for _ in range(2)]
         self._rest = self._bytes(ALIGNMENT)
         self._turn = self._used = 0  # the last GEMM's half, and the words that it used
-        self._leases: tuple[dict[Plan, Lease], ...] = {}, {}
+        self._carved: tuple[dict[GemmPlan, CarvedScratch], ...] = {}, {}
         self.to_wipe = 0
         """Words of the other half. Whoever launches the replay that wipes them sets this to 0."""
 
@@ -44,25 +44,25 @@ class Workspace:
     def bytes(self) -> int:
         return sum(map(len, (self.descriptors, self._rest, *self._halves)))
 
-    def lease(self, plan: Plan) -> Lease:
+    def scratch_for(self, plan: GemmPlan) -> CarvedScratch:
         """Gives a GEMM its scratch."""
         turn = 1 - self._turn
-        lease = self._leases[turn].get(plan) or self._carve(plan, turn)
+        scratch = self._carved[turn].get(plan) or self._carve(plan, turn)
         if self.to_wipe:  # the last GEMM had no replay
             self._halves[turn][: 4 * self.to_wipe].zero_()
-        self._turn, self.to_wipe, self._used = turn, self._used, lease.zeroed_words
-        return lease
+        self._turn, self.to_wipe, self._used = turn, self._used, scratch.zeroed_words
+        return scratch
 
-    def _carve(self, plan: Plan, turn: int) -> Lease:
+    def _carve(self, plan: GemmPlan, turn: int) -> CarvedScratch:
         zeroed, rest = (sum(_sizes(parts)) for parts in (plan.zeroed_parts, plan.other_parts))
-        if len(self._leases[turn]) >= MOST_LEASES:
-            self._leases = {}, {}
+        if len(self._carved[turn]) >= MOST_CARVED:
+            self._carved = {}, {}
         if zeroed > len(self._halves[0]):
-            self._leases = {}, {}
+            self._carved = {}, {}
             self._halves = [self._bytes(zeroed).zero_() for _ in range(2)]
             self.to_wipe = self._used = 0
         if rest > len(self._rest):
-            self._leases = {}, {}
+            self._carved = {}, {}
             self._rest = self._bytes(rest)
         tensors = Scratch._make(
             itertools.chain(
@@ -72,9 +72,9 @@ class Workspace:
             )
         )
         addresses = [tensor.data_ptr() for tensor in (*tensors, self.descriptors)]
-        lease = Lease(tensors, struct.pack(f"{len(addresses)}q", *addresses), zeroed // 4)
-        self._leases[turn][plan] = lease
-        return lease
+        scratch = CarvedScratch(tensors, struct.pack(f"{len(addresses)}q", *addresses), zeroed // 4)
+        self._carved[turn][plan] = scratch
+        return scratch
 
     def _bytes(self, count: int) -> torch.Tensor:
         with torch.inference_mode(False):  # it is zeroed outside inference mode too

@@ -5,46 +5,37 @@ import contextlib
 import dataclasses
 import functools
 import json
-import logging
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
+from corechecker import supervision
+from corechecker.datatypes.fault import is_whole
 from corechecker.formats import parse_json
-from corechecker.records.fault import is_whole
-from corechecker.recovery import doubt, extra_state, files, manifest, selection
+from corechecker.record import manifest
+from corechecker.record.manifest import Contents, Framework
+from corechecker.recovery import digests, selection
 from corechecker.recovery.collective import PATIENCE, World
 from corechecker.recovery.errors import ResumeError, SaveError, refusing
-from corechecker.recovery.extra_state import Stateful
-from corechecker.recovery.manifest import Contents, Framework
 from corechecker.recovery.start import Start
+from corechecker.recovery.state import extra as extra_state
+from corechecker.recovery.state.extra import Stateful
+from corechecker.recovery.state.pytorch import TorchState
 from corechecker.recovery.store import Store, is_ours, saving
+from corechecker.recovery.tracking import doubt
+from corechecker.reporting.messages import LOG
 
-_LOG = logging.getLogger("corechecker")
+if TYPE_CHECKING:
+    from corechecker.recovery.state.megatron import MegatronState
 
 Model = nn.Module | Sequence[nn.Module]
 PathLike = str | os.PathLike[str]
-
-
-class State(Protocol):
-    """A model and its optimizer, as one library saves them. All ranks call each method."""
-
-    kind: Framework
-    writes_in_thread: bool
-
-    def topology(self, world_size: int) -> dict[str, int]: ...
-    def dimensions(self) -> dict[str, int]: ...
-    def stateful(self, given: dict[str, Stateful]) -> dict[str, Stateful]: ...
-    def begin_save(
-        self, folder: Path, world: World, *, asynchronous: bool
-    ) -> Callable[[World], files.Digests]: ...
-    def begin_load(self, folder: Path, world: World) -> Callable[[], None]: ...
+State: TypeAlias = "TorchState | MegatronState"
 
 
 class Checkpoints:
@@ -92,7 +83,7 @@ class Checkpoints:
             global_batch: The samples in one optimizer step, over all ranks.
             samples: The samples consumed so far, if not ``global_batch`` in every step.
             micro_batch: A resume goes no higher, unless it is told to.
-            data_parallel: The ranks that share the batch, where the model does not show it.
+            data_parallel: The ranks that split the batch, where the model does not show it.
             extra: More objects with ``state_dict`` and ``load_state_dict``, by name.
             config: Anything that JSON can hold.
             asynchronous: Return once the state is copied to the host's memory. See ``wait``.
@@ -102,8 +93,7 @@ class Checkpoints:
         """
         self.wait()
         world = World()
-
-        def prepare() -> tuple[State, Contents, dict[str, bytes], bytes | None]:
+        with world.together():
             _require(0, step=step, samples=samples)
             _require(1, global_batch=global_batch, micro_batch=micro_batch)
             state, small = _open(model, optimizer, scheduler, extra)
@@ -116,30 +106,32 @@ class Checkpoints:
                 topology=_topology(state, world, data_parallel),
                 model=state.dimensions(),
             )
-            return state, contents, extra_state.capture(small), _encoded(config)
-
-        state, contents, small, encoded = world.each(prepare)
+            packed = {name: extra_state.pack(each.state_dict()) for name, each in small.items()}
+            encoded = _encoded(config)
         folder, record = self._store.open(contents, world, _listed(model))
         with saving(folder, world):
-            digests = world.combine(lambda: small, functools.partial(extra_state.write, folder))
+            files = world.combine(lambda: packed, functools.partial(extra_state.write, folder))
             if encoded is not None:
-                digests |= world.on_rank0(lambda: files.write(folder / manifest.CONFIG, encoded))
+                files |= world.on_rank0(lambda: digests.write(folder / manifest.CONFIG, encoded))
             write = state.begin_save(folder, world, asynchronous=asynchronous)
 
         def finish(world: World) -> None:
-            with saving(folder, world):
-                self._store.seal(
-                    folder, contents, record, digests | write(world), world, adopted=False
-                )
-            self._prune(world)
+            try:
+                with saving(folder, world):
+                    written = files | write(world)
+                    self._store.seal(folder, contents, record, written, world, adopted=False)
+                self._prune(world)
+            except Exception as error:
+                if asynchronous:  # nobody may ever wait for the last save
+                    LOG.error("An asynchronous save failed: %s", error)
+                raise
 
         if not asynchronous:
             finish(world)
         elif state.writes_in_thread:
-            future = self._thread.submit(_logging_failure, finish, self._side_team(world))
-            self._finish = future.result
+            self._finish = self._thread.submit(finish, self._side_team(world)).result
         else:
-            self._finish = functools.partial(_logging_failure, finish, world)
+            self._finish = functools.partial(finish, world)
         return folder
 
     def wait(self) -> None:
@@ -174,14 +166,10 @@ class Checkpoints:
             ResumeError: It was refused, and the model and the optimizer are as they were.
         """
         world = World()
-
-        def prepare() -> tuple[State, dict[str, Stateful], dict[str, int]]:
+        with refusing("This run cannot resume"), world.together():
             _require(1, global_batch=global_batch, micro_batch=micro_batch)
             state, small = _open(model, optimizer, scheduler, extra)
-            return state, small, _topology(state, world, data_parallel)
-
-        with refusing("This run cannot resume"):
-            state, small, topology = world.each(prepare)
+            topology = _topology(state, world, data_parallel)
         modules = _listed(model)
         taken = self._choose(world, state.kind, path, allow_suspect, start_afresh)
         start = taken.start(world, global_batch, micro_batch, topology["data_parallel"])
@@ -198,14 +186,14 @@ class Checkpoints:
                         "and the optimizer may be partly overwritten: resume again."
                     ) from error
             self._store.trust.loaded(taken, modules)
-            return self._store.begin(start, world)
+            return self._begin(start, world)
         if doubt.is_on(modules):
             for module in modules:
                 module.zero_grad()  # they are those of the faulty step
         has_state = state.kind != "torch" or any(each.state for each in _listed(optimizer))
         if not self._store.trust.afresh(taken, modules, has_state=has_state):
             start = dataclasses.replace(start, trust="suspect")
-        return self._store.begin(start, world)
+        return self._begin(start, world)
 
     def choose(
         self,
@@ -225,7 +213,7 @@ class Checkpoints:
         taken = self._choose(world, None, path, allow_suspect, start_afresh)
         start = taken.start(world, global_batch, micro_batch, data_parallel or world.size)
         self._store.trust.offered(taken)
-        return self._store.begin(start, world)
+        return self._begin(start, world)
 
     def adopt(
         self, path: PathLike, *, step: int, global_batch: int, samples: int | None = None
@@ -242,6 +230,14 @@ class Checkpoints:
         world = World()
         self._store.adopt(self._store.locate(path), world, step, global_batch, samples)
         self._prune(world)
+
+    def _begin(self, start: Start, world: World) -> Start:
+        if launcher := supervision.current():
+            batch = start.data_parallel * start.micro_batch * start.accumulation
+            launcher.resumed(
+                start.step, str(start.path) if start.path else None, batch, start.data_parallel
+            )
+        return self._store.begin(start, world)
 
     def _prune(self, world: World) -> None:
         if self._keep is not None:
@@ -282,32 +278,17 @@ def _open(
     modules = _listed(model)
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise TypeError(f"The model must be an nn.Module or a list, not {type(model).__name__}.")
-    given = dict(extra or {})
-    for name in given:
-        if (
-            not isinstance(name, str)
-            or name.startswith(extra_state.RANDOM)
-            or name == extra_state.SCHEDULER
-        ):
-            raise ValueError(f"{name!r} cannot be a name in extra. Choose another string.")
-    given |= {} if scheduler is None else {extra_state.SCHEDULER: scheduler}
-    for name, each in given.items():
-        if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-            raise TypeError(f"{name!r} needs state_dict() and load_state_dict() to be saved.")
+    given = extra_state.named(extra or {}, scheduler)
     state: State
     megatron = sys.modules.get("megatron.core.optimizer.optimizer")
     if megatron and isinstance(optimizer, megatron.MegatronOptimizer):
-        from corechecker.recovery.megatron_state import MegatronState
+        from corechecker.recovery.state.megatron import MegatronState
 
         state = MegatronState(modules, optimizer)
+        given = state.stateful(given)
     else:
-        from corechecker.recovery.torch_state import TorchState
-
         state = TorchState(modules, _listed(optimizer))
-    gpus = [p.device for module in modules for p in module.parameters() if p.is_cuda]
-    if not gpus and torch.cuda.is_initialized():  # the parameters are offloaded
-        gpus = [torch.device("cuda", torch.cuda.current_device())]
-    return state, state.stateful(given) | extra_state.generators(list(dict.fromkeys(gpus)))
+    return state, given | extra_state.generators(modules)
 
 
 def _topology(state: State, world: World, data_parallel: int | None) -> dict[str, int]:
@@ -334,12 +315,3 @@ def _encoded(config: Any) -> bytes | None:
     except (TypeError, ValueError, RecursionError) as error:
         raise TypeError(f"config must be something that JSON can hold: {error}.") from error
     return encoded
-
-
-def _logging_failure(finish: Callable[[World], None], world: World) -> None:
-    """Nobody may ever wait for the last save."""
-    try:
-        finish(world)
-    except Exception as error:
-        _LOG.error("An asynchronous save failed: %s", error)
-        raise

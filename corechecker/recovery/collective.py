@@ -3,18 +3,15 @@
 import contextlib
 import datetime
 import functools
-import logging
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from corechecker.distributed import Peers, has_cpu_backend, is_distributed, this_rank
+from corechecker.distributed import Peers, has_cpu_backend, this_rank, world_size
 from corechecker.recovery.errors import ResumeError, SaveError
-
-_LOG = logging.getLogger("corechecker")
+from corechecker.reporting.messages import LOG
 
 PATIENCE = datetime.timedelta(hours=2)
 """For which ranks wait while another reads or writes. A rank that died is noticed at once."""
@@ -32,8 +29,7 @@ Whole = TypeVar("Whole")
 _KINDS = (ResumeError, SaveError, OSError, ValueError, TypeError)
 
 
-@dataclass(frozen=True)
-class _Failure:
+class _Failure(NamedTuple):
     rank: int
     kind: type[Exception]
     message: str
@@ -45,7 +41,7 @@ class World:
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
         self._group = group
         self.rank = this_rank()
-        self.size = dist.get_world_size() if is_distributed() else 1
+        self.size = world_size()
         self._error: Exception | None = None
 
     @classmethod
@@ -69,11 +65,17 @@ class World:
             _gloo_groups[world] = _connect()
         return _gloo_groups[world]
 
-    def each(self, work: Callable[[], Part]) -> Part:
-        """This rank's result, once every rank has one."""
-        results: list[Part] = []
-        self.combine(lambda: results.append(work()), lambda _: None)
-        return results[0]
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks leave the block together, and what it raises on one is raised on all."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1:
+                raise
+            failure = self._failure(error)
+        self.combine(lambda: failure, lambda _: None)
 
     def on_rank0(self, work: Callable[[], Whole]) -> Whole:
         """The leader's result. It starts when all ranks have come this far."""
@@ -109,9 +111,12 @@ class World:
         try:
             return work()
         except Exception as error:
-            self._error = error
-            kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
-            return _Failure(self.rank, kind or RuntimeError, str(error) if kind else repr(error))
+            return self._failure(error)
+
+    def _failure(self, error: Exception) -> _Failure:
+        self._error = error
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+        return _Failure(self.rank, kind or RuntimeError, str(error) if kind else repr(error))
 
     def _unless_failed(self, result: Any) -> Any:
         cause, self._error = self._error, None
@@ -128,7 +133,7 @@ def _connect() -> "dist.ProcessGroup | None":
     with contextlib.suppress(RuntimeError):
         group = dist.new_group(backend="gloo", timeout=_TO_CONNECT)
     if [False] in peers.gather([group is not None]) or group is None:
-        _LOG.warning(
+        LOG.warning(
             "The ranks cannot connect over gloo, so checkpoints are coordinated over the default "
             "group, and within its timeout. Set GLOO_SOCKET_IFNAME to the job's network interface."
         )

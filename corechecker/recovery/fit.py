@@ -1,36 +1,32 @@
 """Whether a checkpoint fits a topology, and the micro-batch and accumulation that it then needs."""
 
-import math
 from collections.abc import Callable
 
-from corechecker.recovery.manifest import Contents
+from corechecker import policy
+from corechecker.record.manifest import Contents
 
 
-def split(contents: Contents, data_parallel: int, most: int | None) -> tuple[int, int]:
-    """The largest micro-batch that fits, and its accumulation.
-
-    With no word on what the memory holds, a micro-batch is no larger than it was.
-    """
+def split(contents: Contents, replicas: int, most: int | None) -> tuple[int, int]:
+    """With no word on what the memory holds, a micro-batch is no larger than it was."""
     assert contents.global_batch is not None
-    share = contents.global_batch // data_parallel
-    before = contents.global_batch // contents.topology.get("data_parallel", data_parallel)
-    most = most or contents.micro_batch or max(1, before)
-    micro_batch = max(size for size in _divisors(share) if size <= most)
-    return micro_batch, share // micro_batch
+    before = contents.global_batch // contents.topology.get("data_parallel", replicas)
+    return policy.split(
+        contents.global_batch, replicas, most or contents.micro_batch or before or 1
+    )
 
 
 def batch_misfit(global_batch: int, world_size: int, model_parallel: int) -> str | None:
-    """Why this many ranks cannot share the global batch evenly, and how many can."""
-    if world_size % model_parallel:
-        problem = f"{world_size} ranks cannot be cut into model replicas of {model_parallel}"
-    elif global_batch % (replicas := world_size // model_parallel):
-        problem = (
-            f"a global batch of {global_batch} cannot be shared evenly by {replicas} "
-            "data-parallel ranks"
-        )
-    else:
+    """Why the global batch does not fit this many ranks, and how many it fits."""
+    if policy.fits(global_batch, world_size, model_parallel):
         return None
-    sizes = [model_parallel * replicas for replicas in _divisors(global_batch)]
+    replicas, spare = divmod(world_size, model_parallel)
+    problem = (
+        f"{world_size} ranks cannot be cut into model replicas of {model_parallel}"
+        if spare
+        else f"a global batch of {global_batch} cannot be split evenly over {replicas} "
+        "data-parallel ranks"
+    )
+    sizes = [model_parallel * replicas for replicas in policy.divisors(global_batch)]
     return f"{problem}. {_nearest('world size', sizes, world_size)}"
 
 
@@ -69,10 +65,10 @@ def unknowns(contents: Contents, *, tp: int, pp: int) -> list[str]:
 
 
 def _undivided(count: int, of: str, by: str, size: int, fits: Callable[[int], bool]) -> str | None:
-    sizes = [each for each in _divisors(count) if fits(each)]
+    sizes = [each for each in policy.divisors(count) if fits(each)]
     if size in sizes:
         return None
-    return f"{count} {of} cannot be shared evenly at {by}={size}. {_nearest(by, sizes, size)}"
+    return f"{count} {of} cannot be split evenly at {by}={size}. {_nearest(by, sizes, size)}"
 
 
 def _nearest(name: str, sizes: list[int], wanted: int) -> str:
@@ -80,8 +76,3 @@ def _nearest(name: str, sizes: list[int], wanted: int) -> str:
     if len(near) == 1:
         return f"The nearest {name} that fits is {near[0]}"
     return f"The nearest {name}s that fit are {near[0]} and {near[1]}"
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})

@@ -1,16 +1,20 @@
 """Which checkpoint a run goes on from, and which may be deleted."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from corechecker import policy, supervision
 from corechecker.formats import read_json
-from corechecker.recovery import discovery, fit
+from corechecker.record.checkpoint import Checkpoint
+from corechecker.record.manifest import CONFIG, Contents
+from corechecker.recovery import fit
 from corechecker.recovery.collective import World
-from corechecker.recovery.discovery import Checkpoint
 from corechecker.recovery.errors import ResumeError, refusing
-from corechecker.recovery.manifest import CONFIG, Contents
+from corechecker.recovery.inspection import discovery
 from corechecker.recovery.start import Start
 
 
@@ -22,18 +26,20 @@ class Choice:
     """Those in the folder that were not looked at."""
 
     def reasons(self) -> dict[Path, str]:
-        return {each.path: each.objection or "" for each in self.passed_over}
+        return {each.path: policy.objection(each) or "" for each in self.passed_over}
 
     def start(
         self, world: World, global_batch: int, micro_batch: int | None, data_parallel: int
     ) -> Start:
-        """How the run goes on from here. Refuses a batch that is another, or cannot be shared."""
+        """How the run goes on from here. Refuses a batch that is another, or does not fit."""
         chosen = self.chosen
-        contents = chosen.contents if chosen else Contents(kind="torch")
+        contents = chosen.contents if chosen else Contents()
         saved_batch = contents.global_batch or int(global_batch)
         contents = dataclasses.replace(contents, global_batch=saved_batch)
         model_parallel = max(1, world.size // data_parallel)
         misfit = fit.batch_misfit(saved_batch, data_parallel * model_parallel, model_parallel)
+        if misfit and (launcher := supervision.current()):
+            launcher.misfit(saved_batch, model_parallel)
         micro_batch, accumulation = (
             (0, 0) if misfit else fit.split(contents, data_parallel, micro_batch)
         )
@@ -46,7 +52,7 @@ class Choice:
             )
         if misfit:
             raise ResumeError(
-                f"This run cannot start: {misfit}. If that is not how many ranks share the batch, "
+                f"This run cannot start: {misfit}. If that is not how many ranks split the batch, "
                 "pass data_parallel."
             )
         step = contents.step or 0
@@ -54,7 +60,7 @@ class Choice:
             step=step,
             samples=step * saved_batch if contents.samples is None else contents.samples,
             path=chosen.path if chosen else None,
-            trust=chosen.trust if chosen else "unknown",
+            trust=policy.trust(chosen) if chosen else "unknown",
             data_parallel=data_parallel,
             micro_batch=micro_batch,
             accumulation=accumulation,
@@ -91,11 +97,11 @@ def candidates(directory: Path, only: Path | None) -> list[Checkpoint]:
 def choose(found: list[Checkpoint], world: World, *, allow_suspect: bool = False) -> Choice:
     """Takes the first that is whole and not suspect. Only those up to it are read."""
     passed_over: list[Checkpoint] = []
-    for place, each in enumerate(found):
-        if not each.contents.lacks and (allow_suspect or not each.suspicion):
-            each = each.verified(world)
-            if not each.flaw and (allow_suspect or not each.suspicion):
-                return Choice(each, passed_over, found[place + 1 :])
+    for at, each in enumerate(found):
+        if not policy.objection(each, allow_suspect=allow_suspect):
+            each = discovery.verified(each, world)
+        if not policy.objection(each, allow_suspect=allow_suspect):
+            return Choice(each, passed_over, found[at + 1 :])
         passed_over.append(each)
     return Choice(None, passed_over, [])
 
@@ -112,27 +118,22 @@ def surplus(
     """
     newest = next((each for each in found if each.manifest), None)
     if newest is not None:
-        step = newest.contents.step or 0
-        found = [
-            each
-            for each in found
-            if each.integrity == "unfinished" or (each.contents.step or 0) <= step
-        ]
+        found = [c for c in found if c.integrity == "unfinished" or c.step <= newest.step]
     counted = [each for each in found if each.integrity != "unfinished"]
     counted[1:] = sorted(counted[1:], key=lambda each: each.path not in spare)
     kept = {each.path for each in counted[:keep]} | set(spare)
-    sound = [each for each in found if not each.objection]
+    sound = [each for each in found if not policy.objection(each)]
     if not all(each.path in kept for each in sound):
         # Unless the one just saved is there to fall back on, the last one must be read to be sure.
         read = sound[0] is not newest
-        flawed: dict[Path, bool] = {}
+
+        @functools.cache
+        def is_whole(at: int) -> bool:
+            return not policy.objection(discovery.verified(sound[at], world, read=read))
+
         for needed in _needs(newest, final):
-            for each in filter(needed, sound):
-                if each.path not in flawed:
-                    flawed[each.path] = each.verified(world, read=read).objection is not None
-                if not flawed[each.path]:
-                    kept.add(each.path)
-                    break
+            whole = (each.path for at, each in enumerate(sound) if needed(each) and is_whole(at))
+            kept.update(itertools.islice(whole, 1))
     return [each.path for each in found if each.path not in kept]
 
 
@@ -140,13 +141,13 @@ def _needs(newest: Checkpoint | None, final: bool) -> list[Callable[[Checkpoint]
     """The newest whole checkpoint of each of these sorts stays."""
     needs: list[Callable[[Checkpoint], bool]] = [
         lambda each: True,
-        lambda each: each.trust != "unknown",
+        lambda each: policy.trust(each) != "unknown",
     ]
-    if newest and newest.manifest:
-        clean = (newest.contents.step or 0) - newest.manifest.record.steps_since_clean_check
+    if newest:
+        clean = newest.step - newest.record.steps_since_clean_check
         # A finding reaches back to the last clean checked step, and a replica mismatch further.
         # That of a later run reaches only steps that were left unchecked.
-        needs.append(lambda each: not each.at_risk or (each.contents.step or 0) < clean + final)
+        needs.append(lambda each: not policy.is_at_risk(each) or each.step < clean + final)
         if not final:
-            needs.append(lambda each: not each.at_risk)
+            needs.append(lambda each: not policy.is_at_risk(each))
     return needs

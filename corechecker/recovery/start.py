@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from corechecker.datatypes.fault import is_whole
 from corechecker.distributed import this_rank
-from corechecker.records.fault import is_whole
-from corechecker.recovery.manifest import Trust
+from corechecker.record.manifest import Trust
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,26 +12,20 @@ from pathlib import Path
 
 from torch import nn
 
+from corechecker import policy
 from corechecker.files import sync_folder
-from corechecker.recovery import (
-    at_risk,
-    discovery,
-    external,
-    files,
-    finite,
-    manifest,
-    markers,
-    selection,
-)
+from corechecker.record import manifest, markers
+from corechecker.record.checkpoint import Checkpoint
+from corechecker.record.manifest import CheckRecord, Contents, Digests, Framework, Manifest
+from corechecker.recovery import digests, selection
 from corechecker.recovery.collective import World
-from corechecker.recovery.discovery import Checkpoint
 from corechecker.recovery.errors import ResumeError, SaveError, refusing
-from corechecker.recovery.manifest import Contents, Framework, Manifest, Record
+from corechecker.recovery.inspection import discovery, external, finite
 from corechecker.recovery.start import Start
-from corechecker.recovery.trust import TrustTracker
+from corechecker.recovery.tracking.tracker import TrustTracker
+from corechecker.reporting.messages import LOG
 from corechecker.text import printable
 
-_LOG = logging.getLogger("corechecker")
 _OUR_NAMES = re.compile(r"step-\d{8,}(\.\d+)?")
 
 Modules = Sequence[nn.Module]
@@ -52,16 +46,11 @@ class Store:
         path = Path(path).expanduser()
         return self.directory / path if len(path.parts) == 1 else path.absolute()
 
-    def examine(self, path: Path) -> Checkpoint | None:
-        """None if there is no checkpoint. No tensor is read."""
-        found = self._cache.examine(path)
-        return found and _judged(found, None)
-
     def samples(self, step: int, global_batch: int, given: int | None) -> int:
         last_step, consumed = self._position if step >= self._position[0] else (0, 0)
         return int(consumed + (step - last_step) * global_batch if given is None else given)
 
-    def open(self, contents: Contents, world: World, modules: Modules) -> tuple[Path, Record]:
+    def open(self, contents: Contents, world: World, modules: Modules) -> tuple[Path, CheckRecord]:
         """A new folder to save into, which a finding can mark from now on."""
         record = self._agreed_record(contents, world, modules, lambda: finite.in_model(modules))
         with saving(None, world):
@@ -94,17 +83,17 @@ class Store:
             record = self._agreed_record(
                 contents, world, modules, lambda: stored or finite.in_model(modules)
             )
-            but = markers.PREFIX, external.TRAINER_UNFINISHED, *["rng_state_"] * alone
-            digests = files.digest_folder(folder, world, but=but)
-            self.seal(folder, contents, record, digests, world, adopted=True)
+            but = markers.PREFIX, markers.TRAINER_UNFINISHED, *["rng_state_"] * alone
+            files = digests.digest_folder(folder, world, but=but)
+            self.seal(folder, contents, record, files, world, adopted=True)
         self._saved(folder, contents, record, world)
 
     def seal(
         self,
         folder: Path,
         contents: Contents,
-        record: Record,
-        digests: files.Digests,
+        record: CheckRecord,
+        files: Digests,
         world: World,
         *,
         adopted: bool,
@@ -112,19 +101,21 @@ class Store:
         """The manifest is what makes a checkpoint, so it is written last."""
 
         def seal() -> None:
-            flaws = (files.flaw(folder / name, each, read=False) for name, each in digests.items())
-            if flaw := files.listed(list(filter(None, flaws))):
+            flaws = (digests.flaw(folder / name, each, read=False) for name, each in files.items())
+            if flaw := digests.listed(list(filter(None, flaws))):
                 raise SaveError(f"For rank 0, {flaw}. All ranks must see one folder.")
             sync_folder(folder)
             sync_folder(folder.parent)
-            Manifest(
+            sealed = Manifest(
                 contents=contents,
                 record=record,
                 adopted=adopted,
                 adopted_as=folder.name if adopted else None,
                 saved_at=self._cache.next_time(folder, self.directory),
-                files=digests,
-            ).write(folder)
+                trust=policy.trust_at_save(record),
+                files=files,
+            )
+            digests.write(folder / manifest.NAME, sealed.encode())
             # Other code saves a step again into the same folder, whose markers were the old one's.
             for name in (markers.UNFINISHED, *[markers.SUSPECT, markers.CONFIRMED] * adopted):
                 (folder / name).unlink(missing_ok=True)
@@ -146,7 +137,7 @@ class Store:
             if not self.directory.is_dir():
                 return []
             return [
-                _judged(each, None)
+                each
                 for each in discovery.list_checkpoints(self.directory, self._cache)
                 if ours(each) and each.integrity != "unreadable" and not each.path.is_symlink()
             ]
@@ -198,12 +189,12 @@ class Store:
             if other := selection.choose(beside, world).chosen:
                 lines.append(
                     f"Resume from {other.path}: it is the newest beside it that is whole and not "
-                    f"suspect (step {other.contents.step}, trust: {other.trust})."
+                    f"suspect (step {other.contents.step}, trust: {policy.trust(other)})."
                 )
             elif only and found:
                 lines.append(f"No other checkpoint in {only.parent} will do either.")
         to = options_go_to and f" to {options_go_to}"
-        if not allow_suspect and any(e.suspicion and not e.flaw for e in taken.passed_over):
+        if not allow_suspect and any(policy.suspicion(e) and not e.flaw for e in taken.passed_over):
             lines.append(f"To take a suspect checkpoint all the same, pass allow_suspect=True{to}.")
         if not start_afresh and not final:
             lines.append(f"To start from scratch, pass start_afresh=True{to}.")
@@ -215,28 +206,28 @@ class Store:
         if world.rank != 0:
             return start
         for path, why in start.passed_over.items():
-            _LOG.warning("corechecker passed over %s.", printable(f"{path}: {why}"))
+            LOG.warning("corechecker passed over %s.", printable(f"{path}: {why}"))
         if start.path is None:
             with contextlib.suppress(OSError):  # so that a finding before any save leaves its note
                 self.directory.mkdir(parents=True, exist_ok=True)
             where = printable(str(self.directory))
-            _LOG.warning("corechecker starts from scratch: %s has nothing to resume from.", where)
+            LOG.warning("corechecker starts from scratch: %s has nothing to resume from.", where)
         else:
             level = (
                 logging.WARNING if start.passed_over or start.trust == "suspect" else logging.INFO
             )
             told = start.step, printable(str(start.path)), start.trust
-            _LOG.log(level, "corechecker resumes at step %d from %s (trust: %s).", *told)
+            LOG.log(level, "corechecker resumes at step %d from %s (trust: %s).", *told)
         return start
 
-    def _saved(self, folder: Path, contents: Contents, record: Record, world: World) -> None:
+    def _saved(self, folder: Path, contents: Contents, record: CheckRecord, world: World) -> None:
         self._position = (contents.step or 0, contents.samples or 0)
         self.trust.saved(folder, contents.step or 0, record)
-        if record.suspicion and world.rank == 0:
-            _LOG.warning(
+        if (why := policy.suspicion_at_save(record)) and world.rank == 0:
+            LOG.warning(
                 "corechecker: %s. A resume will pass over it, and over every later save, until you "
                 "resume from a sound checkpoint or start with a new model%s.",
-                printable(f"{folder} is suspect: {record.suspicion}"),
+                printable(f"{folder} is suspect: {why}"),
                 f", without {', '.join(record.faulty_sms)}" if record.faulty_sms else "",
             )
 
@@ -246,16 +237,16 @@ class Store:
         world: World,
         modules: Modules,
         non_finite: Callable[[], list[str]],
-    ) -> Record:
-        def mine() -> tuple[object, Record]:
+    ) -> CheckRecord:
+        def mine() -> tuple[object, CheckRecord]:
             record = self.trust.record(contents.step or 0, modules)
             record = dataclasses.replace(record, non_finite=non_finite())
             return (contents.step, contents.global_batch), record
 
-        def merge(parts: list[tuple[object, Record]]) -> Record:
+        def merge(parts: list[tuple[object, CheckRecord]]) -> CheckRecord:
             if len(said := {said for said, _ in parts}) > 1:
                 raise ValueError(f"The ranks disagree on (step, global_batch): {said}.")
-            return Record.worst([record for _, record in parts])
+            return CheckRecord.worst([record for _, record in parts])
 
         return world.combine(mine, merge)
 
@@ -271,7 +262,7 @@ class Store:
                     break
             markers.mark(folder, markers.UNFINISHED, "This checkpoint's save has not finished.")
         except OSError as error:
-            raise files.unwritable(error.filename or folder, error) from error
+            raise digests.unwritable(error.filename or folder, error) from error
         return folder
 
 
@@ -300,9 +291,7 @@ def saving(folder: Path | None, world: World) -> Iterator[None]:
 
 
 def _judged(each: Checkpoint, kind: Framework | None) -> Checkpoint:
-    """With what only this process knows: marks that it could not write, and what it can load."""
-    if each.path in at_risk.unmarked:
-        each = dataclasses.replace(each, suspicion="a finding came after its save")
+    """With why ``resume`` cannot load it into this kind of model, if it cannot."""
     ours = each.manifest is not None and not each.manifest.adopted
     if kind is None or each.flaw or (ours and each.contents.kind == kind):
         return each
@@ -322,7 +311,7 @@ def _remove(paths: list[Path]) -> None:
 def _recognised(folder: Path) -> Contents:
     if not folder.is_dir() or not any(folder.iterdir()):
         raise SaveError(f"There is no checkpoint in {folder}.")
-    contents = external.recognise(folder) or Contents(kind="torch")
+    contents = external.recognise(folder) or Contents()
     if contents.kind == "megatron" and contents.pinned:
         raise SaveError(
             f"{folder} could not be resumed on other GPUs: {contents.pinned}, which cannot be "
@@ -337,5 +326,5 @@ def _recognised(folder: Path) -> Contents:
 def _what_is_in(folder: Path) -> str:
     if not folder.is_dir():
         return "  That is not a folder." if folder.exists() else "  That folder does not exist."
-    names = files.listed([path.name for path in folder.iterdir()])
+    names = digests.listed([path.name for path in folder.iterdir()])
     return f"  None of what it holds is a checkpoint: {names}." if names else "  It is empty."

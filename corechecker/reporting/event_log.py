@@ -1,4 +1,4 @@
-"""Writes one rank's event log. docs/monitoring.md describes the format."""
+"""Writes one rank's event log. docs/formats.md describes the format."""
 
 import errno
 import os
@@ -12,16 +12,14 @@ from typing import Any
 import torch.distributed as dist
 
 from corechecker import distributed, identity
-from corechecker.formats import EVENTS
 from corechecker.options import Options
-from corechecker.records.findings import Report
-from corechecker.reporting import events, messages
-from corechecker.reporting.counters import counts_between
-from corechecker.reporting.events import Event, event
+from corechecker.record import events
+from corechecker.record.events import Event
+from corechecker.record.findings import Report
 from corechecker.reporting.log_file import LogFile
 from corechecker.reporting.redaction import redacted
 from corechecker.reporting.restart_command import restart_command
-from corechecker.runtime.result import StepResult
+from corechecker.runtime.verdict import Listener, Verdict
 
 MOST_IN_A_STEP = 100
 MOST_IN_A_LOG = 10_000
@@ -30,8 +28,8 @@ MOST_IN_A_LOG = 10_000
 _KIND = ("device", "sm", "check", "outcome", "tied_with")
 
 
-class EventLog:
-    """A listener. Each has a file of its own, so that a restart does not overwrite the evidence."""
+class EventLog(Listener):
+    """Each has a file of its own, so that a restart does not overwrite the evidence."""
 
     def __init__(self, run_dir: str | os.PathLike[str], options: Options) -> None:
         started, log = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()), uuid.uuid4().hex
@@ -42,123 +40,108 @@ class EventLog:
         self._convicted: dict[str, list[int]] = {}
         self._kinds: set[tuple[Any, ...]] = set()
         self._findings_written = 0
-        self._before: Report | None = None
         self._closed = False
         settings = {
             name: value
             for name, value in vars(options).items()
             if isinstance(value, int | float | str) and name != "run_dir"
         }
-        size = dist.get_world_size() if distributed.is_distributed() else 1
+        size = distributed.world_size()
         members = options.process_group and dist.get_process_group_ranks(options.process_group)
-        host = identity.host()
-        start = events.Start(
-            log=log,
-            rank=distributed.this_rank(),
-            world_size=size,
-            group=members if members and len(members) < size else None,
-            host=host["host"],
-            boot_id=host["boot_id"],
-            versions=host["versions"],
-            options=settings,
+        group = members if members and len(members) < size else None
+        rank = distributed.this_rank()
+        self._file.introduce(
+            events.LogStart(
+                log=log,
+                rank=rank,
+                world_size=size,
+                group=group,
+                options=settings,
+                **identity.host(),
+            )
         )
-        self._file.introduce(EVENTS.header | event("start", start))
         self._file.append([])
 
-    def step_ended(self, result: StepResult) -> None:
-        if not (result.checked or result.problems or result.findings or result.inference):
+    def step_ended(self, verdict: Verdict) -> None:
+        if verdict.is_empty:
             return
-        assert result.report is not None
-        report = result.report()
-        for each in self._introductions(result):
+        for each in self._introductions(verdict):
             self._file.introduce(each)
-        grave = bool(result.findings or result.problems)
-        self._file.append([*self._findings(result), self._step(result, report)], durable=grave)
+        grave = bool(verdict.findings or verdict.problems or verdict.suspicion.recovered)
+        self._file.append([*self._findings(verdict), self._step(verdict)], durable=grave)
         if grave:
             self._file.flag_if_behind()
-        self._before = report
         if self._closed:  # inside the step
             self._file.close()
 
     def closed(self, report: Report) -> None:
-        self._file.append([event("end", events.End(steps=report.steps))], durable=True)
+        self._file.append([events.LogEnd(report.steps)], durable=True)
         self._file.close()
         self._closed = True
 
-    def _introductions(self, result: StepResult) -> Iterator[Event]:
-        if result.run not in (None, self._run):
-            self._run = result.run
-            yield event("run", events.Run(run=result.run))
-        opened = {device.id: device for device in result.devices}
-        for device in sorted({*opened, *(f.device for f in result.own)} - self._devices):
+    def _introductions(self, verdict: Verdict) -> Iterator[Event]:
+        if verdict.run is not None and verdict.run != self._run:
+            self._run = verdict.run
+            yield events.RunId(verdict.run)
+        opened = {device.id: device for device in verdict.devices}
+        for device in sorted({*opened, *(f.device for f in verdict.own_findings)} - self._devices):
             self._devices.add(device)
             known = opened.get(device)
-            name, sms = (known.name, known.sms) if known else (None, ())
-            record = events.Device(device=device, name=name, sms=sms, **identity.gpu(device))
-            yield event("device", record)
+            name, sms = (known.name, list(known.sms)) if known else (None, [])
+            yield events.Card(device=device, name=name, sms=sms, **identity.gpu(device))
         # Every rank logs every conviction: the faulty node's own log may be out of reach.
-        for device, faulty in result.faulty_sms.items():
-            if self._convicted.get(device) != faulty:
-                self._convicted[device] = faulty
-                conviction = events.Conviction(step=result.step, device=device, sms=faulty)
-                if found := next((f for f in result.findings if f.device == device), None):
-                    conviction.update({"host": found.host, "rank": found.rank})
-                yield event("conviction", conviction)
+        for device, sms in verdict.report.faulty_sms.items():
+            if self._convicted.get(device) != sms:
+                self._convicted[device] = sms
+                found = next((f for f in verdict.findings if f.device == device), None)
+                host, rank = (found.host, found.rank) if found else (None, None)
+                yield events.Conviction(
+                    step=verdict.step, device=device, sms=sms, host=host, rank=rank
+                )
 
-    def _findings(self, result: StepResult) -> Iterator[Event]:
+    def _findings(self, verdict: Verdict) -> Iterator[Event]:
         most = min(self._findings_written + MOST_IN_A_STEP, MOST_IN_A_LOG)
         omitted: Counter[tuple[Any, ...]] = Counter()
-        for finding in result.own:
+        for finding in verdict.own_findings:
             kind = tuple(getattr(finding, name) for name in _KIND)
             if self._findings_written < most or kind not in self._kinds:
                 self._kinds.add(kind)
                 self._findings_written += 1
-                yield event("finding", finding.to_dict())
+                yield finding
             else:
                 omitted[kind] += 1
-        for (device, sm, check, outcome, tied), count in omitted.items():
-            record = events.Omitted(
-                step=result.step,
-                device=device,
-                sm=sm,
-                check=check,
-                outcome=outcome,
-                tied_with=tied,
-                count=count,
+        for kind, count in omitted.items():
+            yield events.Omitted(
+                step=verdict.step, count=count, **dict(zip(_KIND, kind, strict=True))
             )
-            yield event("omitted", record)
 
-    def _step(self, result: StepResult, now: Report) -> Event:
-        counts = counts_between(self._before, now)
-        record = events.Step(
-            step=result.step,
+    def _step(self, verdict: Verdict) -> Event:
+        now = verdict.report
+        restart = restart_command(verdict, self._file.path.parent) if verdict.findings else None
+        non_finite = verdict.first_non_finite or "another rank's forward pass"
+        return (events.Inference if verdict.inference else events.Step)(
+            step=verdict.step,
             steps=now.steps,
-            checked=result.checked,
+            checked=verdict.checked,
             simulated=now.simulated,
-            findings=result.total,
-            gemms_checked=counts.gemms_checked,
-            tiles_replayed=counts.tiles_replayed,
+            findings=verdict.total,
+            gemms_checked=verdict.gemms_checked,
+            tiles_replayed=verdict.tiles_replayed,
             coverage={
                 measure: {check: round(share, 6) for check, share in shares.items()}
-                for measure, shares in result.coverage.items()
+                for measure, shares in verdict.coverage.items()
                 if shares
             },
+            last_clean_step=now.last_clean_step,
+            unchecked=dict(verdict.unchecked),
+            partly_checked=verdict.partly_checked,
+            non_finite=non_finite if verdict.non_finite else None,
+            problem=redacted(verdict.problems[0]) if verdict.problems else None,
+            restart=restart and redacted(restart),
+            unknown_flops=list(verdict.unknown_flops),
+            rerun=verdict.suspicion.rerun,
+            recovered=verdict.suspicion.recovered,
         )
-        if counts.unchecked:
-            record["unchecked"] = counts.unchecked
-        if result.partly_checked:
-            record["partly_checked"] = True
-        if result.non_finite:
-            record["non_finite"] = messages.non_finite_place(result)
-        if result.problems:
-            record["problem"] = redacted(result.problems[0])
-        if result.findings:
-            record["last_clean_step"] = result.last_clean_step
-            if restart := restart_command(result.findings, self._file.path.parent):
-                record["restart"] = redacted(restart)
-        if result.unknown_flops:
-            record["unknown_flops"] = result.unknown_flops
-        return event("inference" if result.inference else "step", record)
 
 
 def _folder(run_dir: str | os.PathLike[str]) -> Path:

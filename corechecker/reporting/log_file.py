@@ -2,13 +2,12 @@
 
 import contextlib
 import io
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from corechecker.record.events import Event, Gap, encode
 from corechecker.reporting import messages
-from corechecker.reporting.events import Event, Gap
 
 MOST_WAITING = 1 << 22
 """How many bytes wait in memory for a disk that is full."""
@@ -28,7 +27,7 @@ class LogFile:
 
     def introduce(self, event: Event) -> None:
         """Adds an event without which the rest cannot be read. A file begun anew repeats it."""
-        line = _line(event)
+        line = encode(event)
         self._head += line
         self._waiting += line
 
@@ -38,7 +37,7 @@ class LogFile:
         room = MOST_WAITING if durable else MOST_WAITING // 2
         for event in events:
             if len(self._waiting) < room:
-                self._waiting += _line(event)
+                self._waiting += encode(event)
             else:
                 self._dropped += 1
         try:
@@ -68,7 +67,7 @@ class LogFile:
             self._file = io.FileIO(self.path, "a")
         size = self._file.seek(0, os.SEEK_END)
         head = self._head if self._written and size == 0 else b""
-        gap = _line({"event": "gap", **Gap(events=self._dropped)}) if self._dropped else b""
+        gap = encode(Gap(self._dropped)) if self._dropped else b""
         rest = memoryview(head + self._waiting + gap)
         try:
             while rest:
@@ -100,7 +99,3 @@ class LogFile:
             "findings are still raised and kept in checker.report(). The log catches up once it "
             "can be written."
         )
-
-
-def _line(event: Event) -> bytes:
-    return json.dumps(event, separators=(",", ":")).encode() + b"\n"

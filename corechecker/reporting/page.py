@@ -3,11 +3,13 @@
 import importlib.resources
 from typing import Any
 
+from corechecker import policy
 from corechecker.identity import __version__
-from corechecker.reporting import messages
+from corechecker.reporting import accounts, messages
 from corechecker.reporting.redaction import redacted
+from corechecker.reporting.restarts import clock
 from corechecker.reporting.summary import Summary
-from corechecker.text import count, printable
+from corechecker.text import count, percent, printable
 
 MOST_GPUS = 64
 MOST_RUNS = 32
@@ -15,7 +17,8 @@ MOST_LAYERS = 10
 MOST_NOTES = 100
 
 
-def render(summary: Summary) -> str:
+def render(summary: Summary, *, for_vendor: bool = False) -> str:
+    """The vendor's has no part with a path in it, since those are among the job's arguments."""
     import jinja2
     import markupsafe
 
@@ -31,18 +34,20 @@ def render(summary: Summary) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        number="{:,}".format, count=count, percent=messages.percent, error=_error
-    )
+    environment.filters.update(number="{:,}".format, count=count, percent=percent, error=_error)
+    environment.filters.update(clock=clock)
     files = importlib.resources.files(__package__)
     return environment.from_string((files / "page.html.j2").read_text("utf-8")).render(
         summary=summary,
+        for_vendor=for_vendor,
         style=markupsafe.Markup((files / "page.css").read_text("utf-8")),
+        accounts=accounts,
         messages=messages,
+        pattern=policy.pattern,
         version=__version__,
         most={"gpus": MOST_GPUS, "runs": MOST_RUNS, "layers": MOST_LAYERS, "notes": MOST_NOTES},
     )
 
 
-def _error(size: float | str | None) -> str:
-    return f"{size:.2g}" if isinstance(size, float) else "" if size is None else str(size)
+def _error(size: float | None) -> str:
+    return "" if size is None else f"{size:.2g}"

@@ -2,7 +2,7 @@
 
 import re
 
-from corechecker.reporting.restart_command import UNKNOWN
+UNKNOWN = "YOUR_COMMAND"
 
 _COMMAND = re.compile(
     rf"^(?:cd .*? && )?(corechecker run .*? --) (?!{UNKNOWN}  # on each node).*", re.DOTALL

@@ -13,15 +13,15 @@ from torch import nn
 from corechecker.checks.op_checks import Dispute
 from corechecker.checks.recompute import Difference
 from corechecker.checks.replica_check import Mismatch
+from corechecker.datatypes.fault import SAVED, ArmedFault
+from corechecker.datatypes.ledger import Ledger
+from corechecker.datatypes.limit import Grade
 from corechecker.devices import Device
 from corechecker.diagnostics.scan import short_scan
 from corechecker.distributed import this_rank
 from corechecker.intercept.layers import layer_names, name_between
-from corechecker.records.fault import SAVED, ArmedFault
-from corechecker.records.findings import Finding
-from corechecker.records.ledger import Ledger
-from corechecker.records.limit import Grade
-from corechecker.runtime.result import Incident, StepResult
+from corechecker.record.findings import Finding
+from corechecker.runtime.observations import Incident, Observations
 from corechecker.voting import Ruling, Tally
 
 
@@ -45,10 +45,10 @@ class FaultHistory:
 
 
 class Attributor:
-    """Fills in this rank's result of a step, and watches or quarantines SMs that lost votes."""
+    """Fills in this rank's observations, and watches or quarantines SMs that lost votes."""
 
     def __init__(self, index: int, model: nn.Module, history: FaultHistory) -> None:
-        self.result = StepResult(step=index)
+        self.result = Observations(step=index)
         self.model, self._history = model, history
 
     @cached_property
@@ -89,8 +89,8 @@ class Attributor:
 
     def add_non_finite(self, op: str, module: nn.Module | None) -> None:
         """Takes the first product of a forward pass that met NaN or infinity. It is no incident."""
-        self.result.non_finite = True
-        self.result.first_non_finite = op, self.names.get(id(module))
+        layer = self.names.get(id(module))
+        self.result.first_non_finite = f"the forward {op}" + (f" of {layer!r}" if layer else "")
 
     def add_dispute(self, device: Device, dispute: Dispute) -> None:
         self._add(
@@ -125,13 +125,15 @@ class Attributor:
         )
 
     def scan_if_unnamed(self, device: Device, faults: Sequence[ArmedFault]) -> None:
-        """Looks for the SM behind a finding that has none: often at first, then ever less."""
+        """Looks for the SM behind a finding that has none, or behind an anomaly that a rerun did
+        not repeat: often at first, then ever less.
+        """
         result, history = self.result, self._history
         named = result.named.get(device.id, ())
         unnamed = [
             f for f, loser in result.incidents if f.device == device.id and loser not in named
         ]
-        if not unnamed:
+        if not (unnamed or result.anomaly_gone):
             return
         history.unnamed_steps[device.id] += 1
         if history.unnamed_steps[device.id].bit_count() > 1:
@@ -142,7 +144,7 @@ class Attributor:
                 device,
                 loser=symptom.sm,
                 layer=None,
-                phase=unnamed[0].phase,
+                phase=unnamed[0].phase if unnamed else "forward",
                 op=symptom.unit,
                 check="scan",
                 outcome="outvoted" if symptom.kind == "outvoted" else "unexplained",

@@ -1,4 +1,4 @@
-"""Agrees on one result for all ranks: by one small all-reduce, and more only if there is news."""
+"""Has all ranks agree on a step: by one small all-reduce, and more only if there is news."""
 
 import dataclasses
 import json
@@ -8,17 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from corechecker.checks.replica_check import MOST_TIED, Comparison, Mismatch, ReplicaCheck
+from corechecker.datatypes.fault import SAVED
 from corechecker.distributed import NoAnswerError, Peers, is_distributed, this_rank
+from corechecker.formats import validated
 from corechecker.options import Options
-from corechecker.records.fault import SAVED
-from corechecker.records.findings import Finding
-from corechecker.runtime.result import LONGEST_PROBLEM, Incident, StepResult, merge
+from corechecker.runtime.observations import LONGEST_PROBLEM, Incident, News, Observations, merge
 
 MOST_SPEAKERS = 128
 """The most ranks that are heard in one step. Of the others only the count of findings is known."""
 
 _TOPICS = ("problem", "unresolved", "unexplained", "repaired", "outvoted")
-_SENT = ("total", "totals", "named", "convicted", "problems")
 
 
 class Signals(NamedTuple):
@@ -39,43 +38,62 @@ class Signals(NamedTuple):
     minus_policy: int
 
 
+class Agreement(NamedTuple):
+    """What holds for all ranks together."""
+
+    news: News
+    non_finite: bool = False
+    partly_checked: bool = False
+    idle: bool = False
+    interval: int | None = None  # until the next checked step; None if the ranks are out of step
+    alerted: bool = False  # an earlier step had a finding
+    has_replicas: bool = True
+    replicas_compared: bool = False
+    replicas_differ: bool = False
+
+    @property
+    def unresolved(self) -> bool:
+        return any("unresolved" in outcomes for outcomes in self.news.totals.values())
+
+
 class Consensus:
     def __init__(self, options: Options, replicas: ReplicaCheck) -> None:
         self._replicas = replicas
         budget = options.budget and float(options.budget)
         self._policy = (
             f"every={options.every}, budget={budget}, on_fault={options.on_fault!r}, "
-            f"replicas_every={options.replicas_every}"
+            f"replicas_every={options.replicas_every}, rerun={options.rerun}"
         )
         self._token = secrets.randbits(62)
         self.run: str | None = None
 
     def reach(
         self,
-        own: StepResult,
+        own: Observations,
         peers: Peers,
         error: BaseException | None,
         attribute: Callable[[Sequence[Mismatch]], None],
-    ) -> StepResult:
-        """Compares the replicas if that is due, and merges all ranks' results. It never raises.
+        interval: int = 1,
+        alerted: bool = False,
+    ) -> Agreement:
+        """Compares the replicas if that is due, and merges all ranks' news. It never raises.
 
         Args:
-            own: This rank's result.
             error: What this rank's step raised.
             attribute: Adds to ``own`` what the replica check found on this rank.
         """
         failure, step = describe(error), own.step
         own.problems = [*filter(None, [failure]), *map(_here, own.problems)]
         if isinstance(error, GeneratorExit):
-            return own.bounded()  # the step was abandoned, at a moment that no rank shares
+            return Agreement(own.news())  # the step was abandoned, at a moment that no rank shares
         policy = zlib.crc32(self._policy.encode())
         signals = Signals(
-            eventful=int(own.is_eventful),
+            eventful=int(bool(own.news())),
             busy=int(own.idle is None),
-            alerted=int(own.alerted),
-            non_finite=int(own.non_finite),
+            alerted=int(alerted),
+            non_finite=int(bool(own.first_non_finite)),
             partly_checked=int(own.partly_checked),
-            interval=own.interval or 1,
+            interval=interval,
             has_replicas=int(self._replicas.has_replicas),
             replica_sets=self._replicas.sets,
             run=self._token,
@@ -93,28 +111,34 @@ class Consensus:
                 comparison = self._replicas.compare(step, peers, signals.replica_sets)
                 attribute(comparison.own)
             eventful = signals.eventful or comparison.mismatch
-            result = share(own.bounded(), peers) if eventful else StepResult()
+            news = exchange(own.news(), peers) if eventful else News()
         except NoAnswerError as cause:
             lost = f"{cause}. The ranks have no common verdict: restart the job from a checkpoint."
             own.problems.insert(0, lost)
-            return own.bounded()
+            return Agreement(own.news())
         finally:
             self._replicas.forget()
-        ranks = (f.rank for f, _ in result.incidents if f.check == "recompute")
+        ranks = (f.rank for f, _ in news.incidents if f.check == "recompute")
         if len(differing := list(dict.fromkeys(ranks))) > 1:
-            for each in own, result:
-                each.incidents = [_tied(incident, differing) for incident in each.incidents]
+            for incidents in own.incidents, news.incidents:
+                incidents[:] = [_tied(incident, differing) for incident in incidents]
         if discord:
-            result.problems.insert(0, discord)
-            return result
-        if own.idle and not signals.busy:
-            result.problems.append(f"on all ranks, {own.idle}" if peers.size > 1 else own.idle)
-        result.non_finite = bool(signals.non_finite)
-        result.partly_checked = bool(signals.partly_checked)
-        result.interval, result.alerted = signals.interval, bool(signals.alerted)
-        result.has_replicas = bool(signals.has_replicas)
-        result.replicas_compared, result.replicas_differ = comparison.compared, comparison.mismatch
-        return result
+            news.problems.insert(0, discord)
+            return Agreement(news)
+        is_idle = bool(own.idle and not signals.busy)
+        if own.idle and is_idle:
+            news.problems.append(f"on all ranks, {own.idle}" if peers.size > 1 else own.idle)
+        return Agreement(
+            news,
+            non_finite=bool(signals.non_finite),
+            partly_checked=bool(signals.partly_checked),
+            idle=is_idle and len(news.problems) == 1,
+            interval=signals.interval,
+            alerted=bool(signals.alerted),
+            has_replicas=bool(signals.has_replicas),
+            replicas_compared=comparison.compared,
+            replicas_differ=comparison.mismatch,
+        )
 
     def _discord(self, step: int, signals: Signals) -> str | None:
         if signals.policy != -signals.minus_policy:
@@ -151,11 +175,11 @@ def _here(problem: str) -> str:
     return f"on rank {this_rank()}, {problem}" if is_distributed() else problem
 
 
-def share(mine: StepResult, peers: Peers) -> StepResult:
-    """Merges the bounded results of all ranks into one, the same on each and bounded too."""
+def exchange(mine: News, peers: Peers) -> News:
+    """That of all ranks, the same on each."""
     if peers.size == 1:
         return mine
-    packed = pack(mine) if mine.is_eventful else b""
+    packed = _pack(mine) if mine else b""
     topics = {outcome for counts in mine.totals.values() for outcome in counts}
     topics.update(["problem"] * bool(mine.problems))
     mask = sum(1 << bit for bit, topic in enumerate(_TOPICS) if topic in topics)
@@ -166,24 +190,22 @@ def share(mine: StepResult, peers: Peers) -> StepResult:
 
 def speakers(lengths: Sequence[int], masks: Sequence[int]) -> list[int]:
     """The first rank on each topic, so that none is lost, and then the first of the rest."""
-    waiting = [place for place, length in enumerate(lengths) if length]
+    waiting = [rank for rank, length in enumerate(lengths) if length]
     firsts = [
-        next((place for place in waiting if masks[place] >> bit & 1), waiting[0])
+        next((rank for rank in waiting if masks[rank] >> bit & 1), waiting[0])
         for bit in range(len(_TOPICS))
     ]
     return sorted(list(dict.fromkeys(firsts + waiting))[:MOST_SPEAKERS])
 
 
-def pack(result: StepResult) -> bytes:
-    incidents = [(finding.to_dict(), loser) for finding, loser in result.incidents]
-    fields = {name: getattr(result, name) for name in _SENT}
-    return zlib.compress(json.dumps([incidents, fields]).encode())
+def _pack(news: News) -> bytes:
+    incidents = [(vars(finding), loser) for finding, loser in news.incidents]
+    return zlib.compress(json.dumps(vars(news) | {"incidents": incidents}).encode())
 
 
-def _unpack(data: bytes) -> StepResult:
+def _unpack(data: bytes) -> News:
     # It has been through a GPU that may be faulty. zlib's checksum shows damage.
     try:
-        sent, fields = json.loads(zlib.decompress(data))
+        return validated(json.loads(zlib.decompress(data)), News)
     except zlib.error as error:
         raise NoAnswerError(f"a rank's findings were damaged on their way here: {error}") from error
-    return StepResult(incidents=[Incident(Finding.from_dict(f), sm) for f, sm in sent], **fields)

@@ -5,15 +5,15 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.gemm import Gemm
 from corechecker.devices import Device, open_device
 from corechecker.diagnostics import selftest
 from corechecker.distributed import this_rank
-from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm
-from corechecker.records.tiling import Tiling
 
 Convictions = collections.deque[tuple[Device, str, tuple[int, ...]]]
 
@@ -34,9 +34,9 @@ class DeviceRegistry(dict[torch.device, Device]):
                     opened = open_device(device, this_rank())
                     if opened.needs_selftest:
                         # Through a proxy, so that its memory goes with its last reference.
-                        given = weakref.proxy(opened), self.convictions
-                        _test(*given, None)
-                        opened.vet = functools.partial(_vet, *given)
+                        vet = functools.partial(_vet, weakref.proxy(opened), self.convictions)
+                        vet()
+                        opened.vet = vet
                     self[device] = opened
         return self[device]
 
@@ -46,16 +46,10 @@ class DeviceRegistry(dict[torch.device, Device]):
             require_sms(faults, device)
         return device
 
-    def synchronize(self) -> None:
-        for device in list(self.values()):
-            device.synchronize()
 
-
-def _vet(device: Device, convictions: Convictions, gemm: Gemm, tiling: Tiling) -> None:
-    _test(device, convictions, selftest.Variant.of(gemm, tiling))
-
-
-def _test(device: Device, convictions: Convictions, variant: selftest.Variant | None) -> None:
+def _vet(device: Device, convictions: Convictions, *kind: Any) -> None:
+    """Tests the kernels of a GEMM in its tiling, or with neither those of the fingerprints."""
+    variant = selftest.Variant.of(*kind) if kind else None
     if sms := selftest.require(device, variant):
         convictions.append((device, variant.precision if variant else "fingerprint", sms))
 

@@ -8,11 +8,11 @@ import contextlib
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator
 
-from corechecker.runtime.result import StepResult
 from corechecker.runtime.router import ROUTER
 from corechecker.runtime.step import CheckedStep
+from corechecker.runtime.verdict import Verdict
 
-Conclude = Callable[[CheckedStep, BaseException | None], StepResult]
+Conclude = Callable[[CheckedStep, BaseException | None], Verdict]
 
 
 class InferenceBlocks:
@@ -20,25 +20,25 @@ class InferenceBlocks:
         self._begin = begin
         self._lock = threading.RLock()
         self._span: CheckedStep | None = None
-        self._open: dict[object, dict[Hashable, StepResult]] = {}
+        self._open: dict[object, dict[Hashable, Verdict]] = {}
 
     @property
     def are_open(self) -> bool:
         return bool(self._open)
 
     @contextlib.contextmanager
-    def block(self, conclude: Conclude) -> Iterator[Collection[StepResult]]:
-        """Gives the results of the spans that it overlaps, which are complete once it has ended.
+    def block(self, conclude: Conclude) -> Iterator[Collection[Verdict]]:
+        """Gives the verdicts of the spans that it overlaps, which are complete once it has ended.
 
-        A block may last as long as a server does, so it keeps only the first result of each sort.
+        A block may last as long as a server does, so it keeps only the first verdict of each sort.
         """
         token, error = object(), None
         with self._lock:
             if self._span is None:
                 self._switch_to(self._begin())
-            results = self._open[token] = {}
+            verdicts = self._open[token] = {}
         try:
-            yield results.values()
+            yield verdicts.values()
         except BaseException as raised:
             error = raised
             raise
@@ -57,10 +57,10 @@ class InferenceBlocks:
                 return
             try:
                 span.close()
-                result = conclude(span, error)
-                outcomes = frozenset(name for counts in result.totals.values() for name in counts)
-                for results in self._open.values():
-                    results.setdefault((outcomes, bool(result.problems)), result)
+                verdict = conclude(span, error)
+                outcomes = frozenset(name for counts in verdict.totals.values() for name in counts)
+                for verdicts in self._open.values():
+                    verdicts.setdefault((outcomes, bool(verdict.problems)), verdict)
             finally:
                 for token in ended or list(self._open):
                     self._open.pop(token, None)

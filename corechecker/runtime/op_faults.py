@@ -9,27 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corechecker.datatypes.fault import ATTENTION_BACKWARD, ATTENTION_FORWARD, ArmedFault
+from corechecker.datatypes.gemm import PRECISIONS
+from corechecker.datatypes.op_call import OpCall, RerunSpec
+from corechecker.datatypes.ops import FULL_NAMES, INDUCTOR, MATRIX_KINDS, OPS, OpKind
 from corechecker.devices.simulated.injection import corrupt
 from corechecker.intercept import custom_ops
 from corechecker.intercept.attention import BACKWARD
-from corechecker.records.fault import ATTENTION_BACKWARD, ATTENTION_FORWARD, ArmedFault
-from corechecker.records.gemm import PRECISIONS
-from corechecker.records.op_call import OpCall, RerunSpec
-from corechecker.records.ops import (
-    INDUCTOR,
-    INDUCTOR_GEMM,
-    INDUCTOR_TEMPLATE,
-    OPS,
-    OpKind,
-    short_name,
-)
 
 TILE = (128, 256)
 
 
 def _names(op: str, kind: OpKind) -> tuple[str, ...]:
     """What a Fault may call an op."""
-    if op in (INDUCTOR_GEMM, INDUCTOR_TEMPLATE):
+    if op.startswith(f"{INDUCTOR}::"):
         return op, INDUCTOR
     if kind is not OpKind.ATTENTION:
         return (op,)
@@ -37,12 +30,10 @@ def _names(op: str, kind: OpKind) -> tuple[str, ...]:
 
 
 def ops_aimed_at(faults: Sequence[ArmedFault]) -> list[str]:
-    """The full names of the ops that these faults hit."""
-    named = {armed.fault.op for armed in faults} - {None}
-    if not named:
-        return []
-    known = [op for op in OPS if not named.isdisjoint(_names(short_name(op), OPS[op]))]
-    return [*known, *(custom_ops.defined() & named)]
+    """The full names of the ops that these faults hit, but for the matrix ops."""
+    named = {FULL_NAMES.get(op, op) for armed in faults if (op := armed.fault.op)}
+    small = [op for op in named if op in OPS and OPS[op] not in MATRIX_KINDS]
+    return [*small, *(custom_ops.defined() & named if named else ())]
 
 
 def aimed_at(
@@ -112,8 +103,7 @@ class FaultyCall:
 
     def __init__(self, op_call: OpCall, faults: Sequence[ArmedFault]) -> None:
         self._op_call, self._strikes = op_call, Strikes(op_call.op, faults)
-        self.op: str = op_call.op
-        self.kind: OpKind = op_call.kind
+        self.op, self.kind, self.flops = op_call.op, op_call.kind, op_call.flops
         self.device, self.inputs = op_call.device, op_call.inputs
         self.sites: int = getattr(op_call, "sites", 1)
 
@@ -132,6 +122,3 @@ class FaultyCall:
         if (on := healthy.on) is None:
             return dataclasses.replace(healthy, run=run)
         return dataclasses.replace(healthy, run=run, on=lambda swap: self._struck(on(swap)))
-
-    def flops(self, result: Any) -> int | None:
-        return self._op_call.flops(result)

@@ -5,46 +5,44 @@ torch's kernels are replaced only for checked steps and for ``inject``.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from corechecker import torch_private
+from corechecker.datatypes.fault import SAVED, ArmedFault
+from corechecker.datatypes.op_call import OpCall, tensors_in
+from corechecker.datatypes.ops import FULL_NAMES, MATRIX_KINDS, OPS, OpKind
 from corechecker.intercept import custom_ops, flash_attn, table
 from corechecker.intercept.calls import Call
 from corechecker.intercept.cuda_graphs import is_making_graph
 from corechecker.intercept.hooks import Check, Function, Hooks, Observer
-from corechecker.intercept.kernel_call import KernelCall
+from corechecker.intercept.kernel_call import ExtensionCall, KernelCall
 from corechecker.intercept.layers import current_phase
 from corechecker.intercept.operands import READERS, NoProduct
 from corechecker.intercept.overrides import KEYS, Overrides, bypassed, is_bypassed
-from corechecker.intercept.threads import Watch
-from corechecker.records.fault import SAVED, ArmedFault
-from corechecker.records.op_call import (
-    ExtensionCall,
-    OpCall,
-    RerunSpec,
-    default_generator,
-    tensors_in,
-)
-from corechecker.records.ops import FULL_NAMES, MATRIX_KINDS, OPS, OpKind
+from corechecker.options import Options
 from corechecker.runtime.device_registry import DeviceRegistry
 from corechecker.runtime.op_faults import FaultyCall, Strikes, aimed_at, ops_aimed_at
+from corechecker.runtime.step import CheckedStep
 
-if TYPE_CHECKING:
-    from corechecker.runtime.step import CheckedStep
 
-_CPU = torch.device("cpu")
-_ALWAYS = frozenset((name, key) for name in OPS if OPS[name] in MATRIX_KINDS for key in KEYS)
+@functools.lru_cache(maxsize=1)
+def _matrix_ops(namespaces: tuple[str, ...]) -> frozenset[tuple[str, str]]:
+    known = [name for name, kind in OPS.items() if kind in MATRIX_KINDS]
+    return frozenset(itertools.product([*known, *flash_attn.ops_in(namespaces)], KEYS))
 
 
 class _Router:
     def __init__(self) -> None:
-        self._overrides = Overrides(mm=self._mm, gemms=self._multiply, others=self._run_op)
+        # The matrix ops' kernels stay for whole steps, and the others' come and go inside one.
+        self._matrix_kernels = Overrides(gemms=self._multiply, others=self._run_op)
+        self._other_kernels = Overrides(gemms=self._multiply, others=self._run_op)
         self._checkpoints, self._hooks = Hooks(lambda: table.CHECKPOINTS), Hooks(table.others)
         self.patches = self._hooks.patches
         """For what a hook wraps while it runs. They are removed with the hooks."""
@@ -56,10 +54,15 @@ class _Router:
         self._step: CheckedStep | None = None
         self._held = self._updating = self._outdated = False
         self._injections: dict[object, tuple[ArmedFault, ...]] = {}
-        self._faults: tuple[ArmedFault, ...] = ()
+        self.faults: tuple[ArmedFault, ...] = ()
+        self._matrix_kernels.mm = None
         self._faulty_devices = DeviceRegistry()
-        self.keeps_vendor = False
-        """Whether the open checker leaves all GEMMs to the vendor's kernels."""
+        self.options: Options | None = None
+        """Those of the open checker."""
+
+    @property
+    def keeps_vendor(self) -> bool:
+        return self.options is not None and self.options.gemm == "vendor"
 
     @property
     def active(self) -> bool:
@@ -71,60 +74,10 @@ class _Router:
         """Whether a plain GEMM that would bypass torch should go through ``torch.mm`` instead."""
         return self.active and not self.keeps_vendor
 
-    @property
-    def faults(self) -> tuple[ArmedFault, ...]:
-        return self._faults
-
-    def run_extension(
-        self,
-        op: str,
-        call: Callable[[], Any],
-        *,
-        kind: OpKind = OpKind.PRODUCT,
-        read: Sequence[torch.Tensor] = (),
-        written: Sequence[torch.Tensor] = (),
-        generator: torch.Generator | None = None,
-        flops: int | None = 0,
-        device: torch.device | None = None,
-        outputs: Callable[[Any], list[torch.Tensor]] | None = None,
-        slack: Callable[[], Sequence[torch.Tensor]] | None = None,
-    ) -> Any:
-        """Runs a kernel that bypasses torch's dispatcher, under its twin and the injector.
-
-        Args:
-            op: Its name, as ``"library::op"``.
-            call: Runs it. The ops inside are not seen.
-            kind: With ``OpKind.REPEATABLE`` it is no matrix op, and takes turns with the small ops.
-            read: The tensors that it only reads.
-            written: The tensors that it changes in place.
-            generator: The one that it may draw from, if not the device's own.
-            flops: For the coverage, or None if they are unknown.
-            device: By default where ``written`` is, or else the current GPU, or else the CPU.
-            outputs: The parts of its result to compare. By default all, and ``written``.
-            slack: How far each output may differ, if healthy runs do not have the same bits.
-        """
-        if not self.active:
-            return call()
-        step = self._step
-        if device is None:
-            on_gpu = torch.cuda.is_available() if step is None else step.on_gpu
-            default = torch.device("cuda", torch.cuda.current_device()) if on_gpu else _CPU
-            device = written[0].device if written else default
-
-        def everything(result: Any) -> list[torch.Tensor]:
-            return list({id(x): x for x in (*tensors_in(result), *written)}.values())
-
-        spec = RerunSpec(
-            run=lambda placement: call(),
-            outputs=outputs or everything,
-            written=written,
-            generator=generator or default_generator(device),
-            watch=lambda: Watch(read).saw_a_write,
-            slack=slack,
-        )
-        op_call = ExtensionCall(op, kind, device, list(written), call, spec, flops)
+    def run_extension(self, call: ExtensionCall) -> Any:
+        """Runs a kernel that bypasses torch's dispatcher, under its twin and the injector."""
         with bypassed(), torch.no_grad():
-            return self._run(op_call, step, device.type == "cuda")
+            return self._run(call, self._step, call.device.type == "cuda")
 
     def run_kernel(self, call: KernelCall) -> Any:
         """Runs a user's or Inductor's kernel, under its twin and the injector."""
@@ -133,9 +86,9 @@ class _Router:
             may_be_due = (
                 step is not None
                 and call.repeats()
-                and (bool(self._faults) or not step.op_checks.skips(call.op, call.kind))
+                and (bool(self.faults) or not step.op_checks.skips(call.op, call.kind))
             )
-            if (may_be_due or self._faults) and (device := call.device) is not None:
+            if (may_be_due or self.faults) and (device := call.device) is not None:
                 result = self._run(call, step, device.type == "cuda")
             else:
                 result = call.run()
@@ -168,17 +121,16 @@ class _Router:
             self._update()
 
     @contextlib.contextmanager
-    def checking(self, step: "CheckedStep") -> Iterator[None]:
+    def checking(self, step: CheckedStep) -> Iterator[None]:
         try:
-            self._step = step
-            self._update()
+            self.switch_to(step)
             yield
         finally:
             self._step = None
             step.close()
             self._update()
 
-    def switch_to(self, step: "CheckedStep | None") -> None:
+    def switch_to(self, step: CheckedStep | None) -> None:
         """As ``checking``, for steps that follow each other with no gap. The caller closes them."""
         self._step = step
         self._update()
@@ -216,44 +168,34 @@ class _Router:
                     self._update()
 
     def _replace_kernels(self) -> None:
-        step = self._step
-        wanted: set[tuple[str, str]] = set()
-        if self._held or step is not None or self._injections:
-            wanted.update(_ALWAYS, itertools.product(flash_attn.loaded_ops(), KEYS))
-        if step is not None:
+        wanted = set(itertools.product(ops_aimed_at(self.faults), KEYS)) if self.faults else set()
+        if (step := self._step) is not None:
             key = "CUDA" if step.on_gpu else "CPU"
-            wanted.update((FULL_NAMES[op], key) for op in step.ops if op in FULL_NAMES)
-            wanted.update((op, key) for op in step.custom_ops)
-        wanted.update((name, key) for name in ops_aimed_at(self._faults) for key in KEYS)
-        self._overrides.replace(wanted)
+            wanted.update((FULL_NAMES.get(op, op), key) for op in step.op_checks.intercepted)
+        self._other_kernels.replace(wanted)
 
     def _replace_all(self) -> None:
-        self._faults = sum(self._injections.values(), ())
-        if not self._injections:  # so that the next injection repeats this one
+        step, self.faults = self._step, sum(self._injections.values(), ())
+        self._matrix_kernels.mm = step.check_mm if step and not self.faults else None
+        if self._faulty_devices and not self._injections:  # so that the next one repeats this one
             self._faulty_devices = DeviceRegistry()
-        step = self._step
         self._replace_kernels()
-        if step is not None or self._injections or self._held:
-            torch_private.import_inductor()
-            self._hooks.install(self)
-        else:
+        if not (step or self._injections or self._held):
+            self._matrix_kernels.replace(frozenset())
             self._hooks.remove()
-        if (step and step.observes_checkpoints) or any(
-            armed.fault.op == SAVED for armed in self._faults
-        ):
-            self._checkpoints.install(self)
-        else:
             self._checkpoints.remove()
-
-    def _mm(self, a: torch.Tensor, b: torch.Tensor, on_gpu: bool) -> torch.Tensor | None:
-        """Takes each ``mm`` first. Nearly all of a step's GEMMs are plain ones, and end here."""
-        if (step := self._step) is None or self._faults or is_making_graph(on_gpu):
-            return None
-        return step.check_mm(a, b)
+            return
+        self._matrix_kernels.replace(_matrix_ops(tuple(torch.ops)))
+        torch_private.import_inductor()
+        self._hooks.install(self)
+        compares = self._held and self.options and self.options.recompute
+        is_struck = any(armed.fault.op == SAVED for armed in self.faults)
+        if compares or is_struck or (step and step.recompute.is_on):
+            self._checkpoints.install(self)
 
     def _multiply(self, call: Call) -> Any:
-        """Takes each other GEMM. Our kernels compute it, if they can and may."""
-        step, faults, op, on_gpu = self._step, self._faults, call.of.op, call.of.on_gpu
+        """Takes the GEMMs that ``check_mm`` leaves. Our kernels compute those that they may."""
+        step, faults, op, on_gpu = self._step, self.faults, call.of.op, call.of.on_gpu
         if step is None and not self._injections:
             return call.run()
         if not self._is_ours(on_gpu, step):
@@ -286,45 +228,48 @@ class _Router:
         step, of = self._step, call.of
         if of.kind is OpKind.CUSTOM:
             return self._run_custom(call, step)
-        if not self._faults:
+        if not self.faults:
             if step is None:
                 return call.run()
             if of.kind is OpKind.ATTENTION:
                 if not step.op_checks.attention_is_due and call.kind is OpKind.ATTENTION:
-                    return step.pass_attention(call)
+                    result = call.run()  # with no twin, it needs no layer's name
+                    if step.recorder.running:
+                        step.recorder.follow(of.op)
+                    step.leave(of.op, call.flops(result))
+                    return result
             elif of.on_gpu == step.on_gpu and step.op_checks.skips(of.op, of.kind):
                 return call.run()
         return self._run(call, step, of.on_gpu)
 
-    def _run_custom(self, call: Call, step: "CheckedStep | None") -> Any:
+    def _run_custom(self, call: Call, step: CheckedStep | None) -> Any:
         """Unless it gets twins as a whole, the ops inside it are seen as any others."""
-        if step is not None and call.op in step.twin_ops:
+        if step is not None and call.op in step.op_checks.options.twin_ops:
             return self._run(call, step, call.of.on_gpu)
         gemms = 0 if step is None else len(step.gemms)
         with bypassed(False):
             result = call.run()
-        if faults := aimed_at(call, self._faults, current_phase(), False):
+        if faults := aimed_at(call, self.faults, current_phase(), False):
             Strikes(call.op, faults).hit(call.rerun_spec().outputs(result))
         if step is not None:
-            step.note_custom(call.op)
             flops = custom_ops.flops(call.of.overload, call.args, call.kwargs, result)
             step.leave(call.op, flops if gemms == len(step.gemms) else None)
         return result
 
-    def _is_ours(self, on_gpu: bool, step: "CheckedStep | None") -> bool:
+    def _is_ours(self, on_gpu: bool, step: CheckedStep | None) -> bool:
         # Simulating a stray CPU op of a GPU run would check nothing real, yet count as checking.
         is_stray = not on_gpu and step is not None and step.on_gpu
         return not (is_stray or is_making_graph(on_gpu))
 
-    def _run(self, op_call: OpCall, step: "CheckedStep | None", on_gpu: bool) -> Any:
+    def _run(self, op_call: OpCall, step: CheckedStep | None, on_gpu: bool) -> Any:
         """Runs an op that torch or a vendor computes."""
         if not self._is_ours(on_gpu, step):
             result = op_call.run()
             if step is not None and op_call.kind in (*MATRIX_KINDS, OpKind.CUSTOM):
                 step.leave(op_call.op, op_call.flops(result))
             return result
-        if self._faults and (
-            faults := aimed_at(op_call, self._faults, current_phase(), self.keeps_vendor)
+        if self.faults and (
+            faults := aimed_at(op_call, self.faults, current_phase(), self.keeps_vendor)
         ):
             op_call = FaultyCall(op_call, faults)
         return op_call.run() if step is None else step.run(op_call)
@@ -332,13 +277,12 @@ class _Router:
     def observe(self) -> Observer:
         """Makes the observer of one checkpointed call."""
         step, runs = self._step, 0
-        checking = step.observe() if step is not None and step.observes_checkpoints else None
+        checking = step.recorder.observe() if step is not None and step.recompute.is_on else None
 
         def observer(arguments: Sequence[Any], function: Function | None) -> Any:
             nonlocal runs
             runs += 1
-            faults = [armed for armed in self._faults if armed.fault.op == SAVED]
-            if faults and runs > 1:
+            if runs > 1 and (faults := [x for x in self.faults if x.fault.op == SAVED]):
                 saved = [x for x in tensors_in(arguments) if x.is_floating_point()][:1]
                 with bypassed():
                     Strikes(SAVED, faults).hit(saved)

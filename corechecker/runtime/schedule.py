@@ -15,6 +15,9 @@ GROWTH = 4
 HEADROOM = 0.8
 """The share of the budget that is planned with. The rest covers noise and the timing's syncs."""
 
+WATCHED_STEPS = 100
+"""After a rerun has recovered a step, this many are all checked."""
+
 SAMPLES = 5
 BASELINE_AGE = 100
 """When every step is checked, one in this many is not, to keep the baseline current."""

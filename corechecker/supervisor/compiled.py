@@ -1,12 +1,12 @@
-"""Tells of each call of what torch.compile made, before any of it runs."""
+"""Tells of each call of what torch.compile made, and of each export, before any of it runs."""
 
 import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-listeners: list[Callable[[], Callable[[], None]]] = []
-"""Each gives a function, which is called once the compiled code has returned."""
+listeners: list[Callable[[bool], Callable[[], None]]] = []
+"""Each is told whether it is an export, and gives a function to call once that has returned."""
 
 
 def watch_calls(eval_frame: ModuleType) -> None:
@@ -22,5 +22,26 @@ def watch_calls(eval_frame: ModuleType) -> None:
     context.__init__ = made
 
 
-def _entering() -> Callable[[], None]:
-    return listeners[-1]() if listeners else lambda: None
+def watch_exports(module: ModuleType) -> None:
+    """A strict export fails while there is any global hook."""
+    export = module.export
+
+    @functools.wraps(export)
+    def exported(*args: Any, **kwargs: Any) -> Any:
+        leave = _entering(is_export=True)
+        try:
+            return export(*args, **kwargs)
+        finally:
+            leave()
+
+    vars(module)["export"] = exported
+
+
+def _entering(is_export: bool = False) -> Callable[[], None]:
+    leaves = [listener(is_export) for listener in listeners]
+
+    def leave() -> None:
+        for each in leaves:
+            each()
+
+    return leave

@@ -1,11 +1,47 @@
-"""Gives a Lightning Trainer our callback."""
+"""Gives a Lightning Trainer our callback, and has it go on where its job left off.
 
+It serves both ``lightning.pytorch`` and ``pytorch_lightning``, whose classes are distinct.
+"""
+
+import os
+import weakref
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from corechecker import policy
 from corechecker.checker import open_checker
 from corechecker.integrations.lightning import CoreCheckerCallback
-from corechecker.supervisor import loop, settings, worker
+from corechecker.record import journal
+from corechecker.record.checkpoint import Checkpoint
+from corechecker.record.manifest import Contents
+from corechecker.recovery.collective import World
+from corechecker.supervisor import keeper, lightning_data, loop, rollback, settings, worker
+from corechecker.supervisor.succession import Past, warn
+
+
+class _Choice(NamedTuple):
+    past: Past
+    path: Any
+    """What Lightning is to load."""
+
+    kept: Checkpoint | None
+    named: bool
+
+
+class _Fit:
+    """One call of ``fit``. It holds no reference to its Trainer."""
+
+    def __init__(self) -> None:
+        self.choice: _Choice | None = None
+        self.keeper: keeper.Keeper | None = None
+        self.begun: journal.Training | None = None
+        self.global_batch: int | None = None
+        self.has_started = self.must_seek = False
+
+
+_fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()
+"""One that has raised stays, since a callback may save on the exception."""
 
 
 def fit(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -13,6 +49,7 @@ def fit(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
     ours = CoreCheckerCallback(
         check_evaluation=settings.given().check_evaluation, **worker.keywords()
     )
+    worker.make_lenient(ours, ours._run.close)
 
     def make_way() -> None:
         if ours in trainer.callbacks:
@@ -23,7 +60,150 @@ def fit(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
     with loop.standing_aside(make_way):
         if not (open_checker() or any(isinstance(c, type(ours)) for c in trainer.callbacks)):
             trainer.callbacks.append(ours)
+        run = _fits[trainer] = _Fit()
         try:
-            return original(trainer, *args, **kwargs)
+            output = original(trainer, *args, **kwargs)
         finally:
             make_way()
+    del _fits[trainer]
+    if run.keeper is not None:
+        run.keeper.prune(final=True)
+        run.keeper.stop()
+    if run.begun is not None:
+        worker.note(journal.Trained(call=run.begun.call, folder=str(run.begun.folder)))
+    return output
+
+
+def restore(
+    original: Callable[..., None],
+    connector: Any,
+    /,
+    checkpoint_path: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """By now the ranks have met, and ``ModelCheckpoint`` knows its folder."""
+    trainer, path = connector.trainer, checkpoint_path
+    run = _fits.get(trainer) if trainer.state.fn == "fit" else None
+    if run is not None and not run.has_started:
+        run.has_started = True
+        if (folder := _folder(trainer)) is not None:
+            run.choice = World().on_rank0(lambda: _choose(folder, path))
+            path = run.choice.path
+            if trainer.is_global_zero:
+                run.keeper = keeper.Keeper(folder, [trainer.lightning_module], run.choice.kept)
+        elif path:
+            World().on_rank0(lambda: keeper.vouch(Path(path)))
+    original(connector, path, *args, **kwargs)
+
+
+def set_up_data(original: Callable[..., None], fit_loop: Any, /) -> None:
+    """The batch is known from here on, and a schedule's length may be worked out from it next."""
+    original(fit_loop)
+    trainer = fit_loop.trainer
+    run = _fits.get(trainer)
+    if run is None or run.choice is None or run.global_batch or fit_loop._combined_loader is None:
+        return
+    past, _, kept, _ = run.choice
+    if past.goes_on and kept:
+        lightning_data.keep_batch(trainer, kept.contents.global_batch, past.call)
+    elif past.mine and past.had_finding:
+        lightning_data.keep_batch(trainer, past.mine[-1].global_batch, past.call)
+    run.global_batch = lightning_data.global_batch(trainer)
+
+
+def reset(original: Callable[..., None], fit_loop: Any, /) -> None:
+    """The checkpoint is loaded, and the first epoch is about to begin."""
+    trainer = fit_loop.trainer
+    if (run := _fits.get(trainer)) and run.choice and run.global_batch and not run.begun:
+        past, path, kept, named = run.choice
+        begun = World().on_rank0(
+            lambda: past.beginning(
+                named=named,
+                step=trainer.global_step,
+                checkpoint=_name(path, kept),
+                global_batch=run.global_batch,
+                model_parallel=1,
+            )
+        )
+        if lightning_data.can_accumulate(trainer) or trainer.world_size == 1:
+            worker.note(begun)  # which shows that the script can be restarted
+        run.begun = begun
+        if past.goes_on and kept:
+            run.must_seek = True
+            lightning_data.take_up(trainer, kept.contents)
+    original(fit_loop)
+
+
+def begin_epoch(original: Callable[..., None], epoch_loop: Any, fetcher: Any, /) -> None:
+    if (run := _fits.get(epoch_loop.trainer)) and run.must_seek:
+        run.must_seek = False
+        lightning_data.seek(epoch_loop, fetcher)
+    original(epoch_loop, fetcher)
+
+
+def save(
+    original: Callable[..., None], trainer: Any, /, filepath: Any, *args: Any, **kwargs: Any
+) -> None:
+    run = _fits.get(trainer)
+    if run is None or run.keeper is None or "://" in str(filepath):
+        return original(trainer, filepath, *args, **kwargs)
+    path, folder = Path(filepath).absolute(), run.keeper.folder
+    with run.keeper.making_way(path):
+        original(trainer, filepath, *args, **kwargs)
+    weights_only = kwargs.get("weights_only", args[0] if args else False)
+    contents = Contents(
+        step=trainer.global_step,
+        global_batch=run.global_batch,
+        topology={"world_size": trainer.world_size},
+        lacks="it holds only weights" if weights_only else None,
+    )
+    run.keeper.keep(path, contents, [path])
+    return run.keeper.prune(spare=lambda: _best(folder))
+
+
+def _best(folder: Path) -> list[Path]:
+    """The state that a rollback loads names this one, though Lightning may have deleted it."""
+    settled = (each for each in rollback.kept_in(folder) if not policy.is_at_risk(each))
+    return [each.path for each in settled if not rollback.origin(each).name.startswith("last")][:1]
+
+
+def _folder(trainer: Any) -> Path | None:
+    """Ours. None unless each checkpoint is one local file that has all, once it is saved."""
+    kinds = {
+        kind.__name__
+        for each in (trainer.strategy, trainer.strategy.checkpoint_io, *trainer.callbacks)
+        for kind in type(each).__mro__
+    }
+    sharded = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "AsyncCheckpointIO"}
+    trials = {"LearningRateFinder", "BatchSizeFinder"}
+    if trainer.fast_dev_run or kinds & (sharded | trials) or "TorchCheckpointIO" not in kinds:
+        return None
+    for each in trainer.checkpoint_callbacks:
+        folder = getattr(each, "dirpath", None)
+        if folder and "://" not in str(folder) and not getattr(each, "save_weights_only", False):
+            return rollback.beside(Path(folder))
+    return None
+
+
+def _choose(folder: Path, wanted: Any) -> _Choice:
+    past = Past.read(folder)
+    kept = keeper.vouch(Path(wanted), folder) if wanted else None
+    # A script that always names the same start has not changed its mind since.
+    is_the_start = bool(past.mine) and past.mine[0].checkpoint == _name(wanted, kept)
+    if wanted and not is_the_start:
+        return _Choice(past, wanted, kept, named=True)
+    if not past.goes_on:
+        past.warn_of_other_folders()
+        return _Choice(past, wanted, None, named=False)
+    if (chosen := past.newest(World.alone()).chosen) is not None:
+        warn(f"corechecker resumes at step {chosen.step} (trust: {policy.trust(chosen)}).")
+        return _Choice(past, str(chosen.path / rollback.SAVED), chosen, named=False)
+    if not wanted:
+        warn(f"corechecker run starts from scratch: no checkpoint in {folder} can be trusted.")
+    return _Choice(past, wanted, kept, named=False)
+
+
+def _name(path: Any, kept: Checkpoint | None) -> str | None:
+    """For the journal."""
+    return str(kept.path) if kept else (os.path.abspath(path) if path else None)

@@ -1,7 +1,7 @@
 """Finds the steps of a training loop that was not written for us.
 
 A step opens at the first forward pass after an update, and ends just before the next update. The
-forward hook is there only between the two, so a step's own modules never meet it.
+forward hook is gone from the first pass with gradients on, so those modules never meet it.
 """
 
 import atexit
@@ -9,7 +9,6 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,15 +19,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from corechecker import torch_private
-from corechecker.checker import Checker, begin_step, drop_step, end_step
-from corechecker.errors import CheckError
+from corechecker.checker import Checker, begin_step, drop_step, end_step, evaluating, open_checker
+from corechecker.errors import CheckError, CorruptionError, NothingToCheckError
 from corechecker.intercept.patches import Patches
 from corechecker.options import Options
-from corechecker.reporting.announcer import LOG
-from corechecker.supervisor import compiled, worker
+from corechecker.reporting.messages import LOG
+from corechecker.supervisor import company, compiled, inference, worker
 from corechecker.supervisor.models import Models
 
-_IDLE = "no GEMM was checked"
+MOST_CALLS = 100_000
+"""After this many calls of modules with no gradients, they are judged as inference."""
 
 
 class _Loop:
@@ -37,23 +37,26 @@ class _Loop:
         self._hooks: contextlib.ExitStack | None = None
         self._checker: Checker | None = None
         self._models: Models | None = None
-        self._waiting = self._was_idle = self._updated_in_backward = False
-        self._has_backward = False
-        self._thread: int | None = None  # that of the latest update
+        self._waiting = self._was_idle = self._updated_in_backward = self._is_in_step = False
+        self._has_backward, self._calls = False, 0
+        self._thread: int | None = None  # that of the latest optimizer or update
+        self._traffic: int | None = None  # as the step's first pass with gradients began
+        self._was_alone, self._own_verdict = False, contextlib.ExitStack()
         self.in_trainer = False
 
     def add(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
+        self._thread = threading.get_ident()
         if self._hooks is not None or self.in_trainer or worker.script_protects:
             return
+        inference.WATCH.switch(False)
         self._hooks = hooks = contextlib.ExitStack()
         outside: Callable[..., Any] = torch.compiler.disable
         hooks.enter_context(register_optimizer_step_pre_hook(outside(self._before_update)))
         patches = hooks.enter_context(Patches())
         patches.wrap(torch.autograd, "backward", self._around_backward)
         patches.wrap(torch.amp.GradScaler, "step", self._around_scaler)
-        # It warns of global hooks, and ours is gone before any compiled code runs.
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        company.count_messages(patches)
         self._wait(True)
 
     def stop(self) -> None:
@@ -66,10 +69,12 @@ class _Loop:
         if checker is not None:
             drop_step(checker)
             checker.close()
+            with contextlib.suppress(CheckError, CorruptionError):  # closing has judged it
+                self._own_verdict.close()
 
     def forget(self) -> None:
         """A forked process, such as a loader's worker, has no part in its parent's steps."""
-        self._checker = None
+        self._checker, self._was_alone = None, False
         self.stop()
 
     def _wait(self, waiting: bool) -> None:
@@ -81,17 +86,26 @@ class _Loop:
     def _before_forward(self, module: nn.Module, args: object) -> None:
         if torch.compiler.is_compiling() or torch_private.in_backward():
             return
-        # Another thread's frozen model is an actor's, whose weights are synced between two steps.
-        models = self._models if threading.get_ident() == self._thread else None
-        if torch.is_grad_enabled() or (models is not None and models.is_frozen(module)):
+        if self._may_feed_an_update():
             self._begin(module)
+            self._wait(not torch.is_grad_enabled())
 
-    def before_compiled(self) -> Callable[[], None]:
+    def _may_feed_an_update(self) -> bool:
+        """Work with no gradients may too, as a frozen backbone's does.
+
+        On another thread it is an actor's, whose weights are synced between two steps.
+        """
+        if open_checker() not in (None, self._checker):  # that of a Trainer's evaluation
+            return False
+        return torch.is_grad_enabled() or threading.get_ident() == self._thread
+
+    def before_compiled(self, is_export: bool) -> Callable[[], None]:
         if not self._waiting:
             return lambda: None
-        if torch.is_grad_enabled():
+        if self._may_feed_an_update() and not is_export:
             self._begin()
-            return lambda: None
+            if torch.is_grad_enabled():
+                return lambda: None
         self._wait(False)
         return functools.partial(self._wait, True)
 
@@ -146,28 +160,47 @@ class _Loop:
 
     def _begin(self, module: nn.Module | None = None) -> None:
         self._wait(False)
-        if self._checker is None or self._models is None:
-            self._models, options = Models(self._trained()), Options.of(worker.keywords())
-            self._checker = Checker(self._models, options, first_step=worker.resumed_step)
-        if module is not None and not self._models.knows(module):
-            self._models.add(module, self._trained())
-        self._has_backward = False
-        begin_step(self._checker)
+        try:
+            if self._checker is None or self._models is None:
+                self._models, options = Models(self._trained()), Options.of(worker.keywords())
+                self._checker = Checker(self._models, options, first_step=worker.resumed_step)
+            if module is not None:
+                self._models.add(module)
+            self._has_backward, self._calls = False, self._calls + 1
+            if self._calls % MOST_CALLS == 0 and not torch.is_grad_enabled():
+                drop_step(self._checker)
+            begin_step(self._checker)
+            if torch.is_grad_enabled() or module is None:
+                self._traffic = company.traffic()
+                if self._was_alone:  # such steps are not counted, so the schedule may never come
+                    self._was_alone = False
+                    self._own_verdict.enter_context(evaluating(self._checker, together=False))
+            self._is_in_step = True
+        except Exception as error:
+            worker.give_up(error)
+            self.stop()
 
     def _end(self) -> None:
         self._updated_in_backward = self._has_backward = False
-        self._thread = threading.get_ident()
+        self._thread, self._calls = threading.get_ident(), 0
         if self._checker is None:
             return
+        was_in_step, self._is_in_step = self._is_in_step, False
         try:
+            self._own_verdict.close()
+            if was_in_step and company.is_alone(self._traffic):
+                self._was_alone = True
+                drop_step(self._checker, may_raise=True)
             end_step(self._checker)
-        except CheckError as error:
-            # The script did not ask for a checker, so having nothing to check must not stop it.
-            if _IDLE not in str(error) or worker.keywords().get("min_coverage") is not None:
+        except Exception as error:
+            if worker.must_raise(error):
                 raise
-            if not self._was_idle:
+            if not isinstance(error, NothingToCheckError):
+                worker.give_up(error)
+                self.stop()
+            elif not self._was_idle:
                 self._was_idle = True
-                LOG.warning("corechecker: %s.", str(error).partition(_IDLE)[0] + _IDLE)
+                LOG.warning("corechecker: %s The job goes on.", error)
         finally:
             self._wait(True)
 
@@ -203,6 +236,7 @@ def make_optimizer(make: Callable[..., None], optimizer: Any, /, *args: Any, **k
 def standing_aside(make_way: Callable[[], None]) -> Iterator[None]:
     """While a trainer runs. ``make_way`` takes our callback off it, for the script's checker."""
     _LOOP.stop()
+    inference.WATCH.switch(False)
     before, _LOOP.in_trainer = _LOOP.in_trainer, True
     worker.yielding.append(make_way)
     try:
@@ -210,3 +244,9 @@ def standing_aside(make_way: Callable[[], None]) -> Iterator[None]:
     finally:
         worker.yielding.remove(make_way)
         _LOOP.in_trainer = before
+        if not (before or worker.script_protects):
+            inference.resume()
+
+
+def is_in_trainer() -> bool:
+    return _LOOP.in_trainer

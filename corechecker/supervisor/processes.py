@@ -21,6 +21,7 @@ class Runner:
         """A signal that asked us to end."""
 
         self._orders: int | None = None
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, every status reads 0
         for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._pass_on)
@@ -44,7 +45,6 @@ class Runner:
                 stdout=output,
                 stderr=output and subprocess.DEVNULL,
                 close_fds=False,
-                start_new_session=True,
             )
             stopping = False
             while True:

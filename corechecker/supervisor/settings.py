@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from corechecker.records.journal import LAUNCHED
+from corechecker.record.journal import LAUNCHED
 
 SITE = Path(__file__).with_name("site")
+_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +38,12 @@ class Settings:
     resume: bool
     """A Trainer may take checkpoints that no journal knows of."""
 
+    restart_anyway: bool = False
     check_evaluation: bool = True
+    prometheus_dir: str | None = None
     journal: str = ""
+    pipe: str = ""
+    left_out: Sequence[str] = ()
     most_ranks: int | None = None
     """On this node, if we have left out GPUs or made them up."""
 
@@ -47,6 +53,8 @@ class Settings:
             LAUNCHED: json.dumps(dataclasses.asdict(self)),
             "PYTHONPATH": os.pathsep.join(path),
             "CORECHECKER_SITE": str(SITE),  # for corechecker.pth, should a script reset PYTHONPATH
+            # Workers that torchrun restarts would find their forerunners' addresses in its store.
+            _OWN_STORE: os.environ.get(_OWN_STORE, "1"),
         }
 
 

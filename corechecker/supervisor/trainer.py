@@ -1,32 +1,27 @@
 """Gives a Hugging Face Trainer our callback, and has it go on where its job left off."""
 
 import functools
-import os
-import sys
 import weakref
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from corechecker import policy
 from corechecker.checker import open_checker
 from corechecker.hf_patches import CoreCheckerCallback, evaluation
 from corechecker.options import Options
-from corechecker.records import journal
-from corechecker.records.journal import Found, Training, only
-from corechecker.recovery import discovery, fit, selection
+from corechecker.record import journal
+from corechecker.record.checkpoint import Checkpoint
+from corechecker.record.journal import Training
+from corechecker.recovery import fit, selection
 from corechecker.recovery.collective import World
-from corechecker.recovery.discovery import Checkpoint
 from corechecker.recovery.errors import ResumeError
-from corechecker.recovery.manifest import Contents
-from corechecker.reporting.announcer import LOG
-from corechecker.supervisor import loop, settings, worker
-from corechecker.text import printable
+from corechecker.recovery.inspection import discovery
+from corechecker.supervisor import inference, loop, settings, trainer_data, worker
+from corechecker.supervisor.succession import Past, warn
 
-_SCRIPT = f"{zlib.crc32(os.fsencode(' '.join(sys.argv))):08x}"
-
-_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-"""The Trainers that are training and can be resumed, and the number of each one's loop."""
+_loops: weakref.WeakKeyDictionary[Any, tuple[Past, bool]] = weakref.WeakKeyDictionary()
+"""The Trainers that are training and can be resumed: their past, and the journal's ``named``."""
 
 
 def make(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -40,6 +35,7 @@ def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: A
     ours = CoreCheckerCallback(
         check_evaluation=settings.given().check_evaluation, **worker.keywords()
     )
+    worker.make_lenient(ours, ours._run.close, ResumeError)
 
     def make_way() -> None:
         if trainer.pop_callback(ours) and ours.checker is not None:
@@ -47,9 +43,12 @@ def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: A
             ours.on_train_end()
 
     def noted(resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        if trainer in _calls:
-            worker.note(World().on_rank0(lambda: _describe(trainer, resume_from_checkpoint)))
-        return original(trainer, resume_from_checkpoint, *args, **kwargs)
+        if trainer not in _loops:
+            return original(trainer, resume_from_checkpoint, *args, **kwargs)
+        worker.note(begun := World().on_rank0(lambda: _describe(trainer, resume_from_checkpoint)))
+        output = original(trainer, resume_from_checkpoint, *args, **kwargs)
+        worker.note(journal.Trained(call=begun.call, folder=str(begun.folder)))
+        return output
 
     with loop.standing_aside(make_way):
         if not (open_checker() or _has_callback(trainer)):
@@ -64,9 +63,10 @@ def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: A
 
 def evaluate(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Our callback is there only while ``train`` runs."""
+    inference.WATCH.close()
     if open_checker() or _has_callback(trainer) or not settings.given().check_evaluation:
         return original(trainer, *args, **kwargs)
-    with evaluation.outside_training(trainer, Options.of(worker.keywords())):
+    with inference.paused(), evaluation.outside_training(trainer, Options.of(worker.keywords())):
         return original(trainer, *args, **kwargs)
 
 
@@ -79,13 +79,12 @@ def _resuming(
     **kwargs: Any,
 ) -> Any:
     is_trial = kwargs.get("trial", args[0] if args else None) is not None
-    if trainer in _calls or is_trial or not _can_resume(trainer):
+    if trainer in _loops or is_trial or not _can_resume(trainer):
         return train(resume_from_checkpoint, *args, **kwargs)
-    _calls[trainer] = next(worker.calls)
     try:
         return train(_choose(trainer, resume_from_checkpoint), *args, **kwargs)
     finally:
-        del _calls[trainer]
+        _loops.pop(trainer, None)
 
 
 def _has_callback(trainer: Any) -> bool:
@@ -109,107 +108,77 @@ def _folder(trainer: Any) -> Path:
 
 def _replicas(trainer: Any) -> int:
     args = trainer.args
-    share = args.per_device_train_batch_size * args.gradient_accumulation_steps
-    return max(1, int(trainer.get_total_train_batch_size(args) // share))
+    samples = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    return max(1, int(trainer.get_total_train_batch_size(args) // samples))
 
 
 def _describe(trainer: Any, path: Any) -> Training:
-    folder = _folder(trainer)
     start = discovery.examine(Path(path).absolute()) if path and path is not True else None
-    saved = [each.manifest.saved_at for each in selection.candidates(folder, None) if each.manifest]
-    return Training(
-        call=_calls[trainer],
-        step=(start and start.contents.step) or 0,
+    past, named = _loops[trainer]
+    return past.beginning(
+        named=named,
+        step=start.step if start else 0,
         checkpoint=str(start.path) if start else None,
         global_batch=trainer.get_total_train_batch_size(trainer.args),
         model_parallel=max(1, trainer.args.world_size // _replicas(trainer)),
-        folder=str(folder),
-        after=max(saved, default=0.0),
-        script=_SCRIPT,
     )
 
 
 def _choose(trainer: Any, wanted: Any) -> Any:
     """What to resume from, in place of the script's own ``resume_from_checkpoint``."""
-    given, folder, world = settings.given(), _folder(trainer), World()
-    job = world.on_rank0(lambda: journal.current_job(journal.read_folder(Path(given.run_dir))))
-    loops = only(Training, job)
-    mine = [
-        each
-        for each in loops
-        if each.call == _calls[trainer] and (each.folder == str(folder) or each.script == _SCRIPT)
-    ]
-    goes_on = bool(mine) or given.resume
-    if not goes_on and (wanted is not True or "train" in vars(trainer)):
+    folder, world = _folder(trainer), World()
+    past = world.on_rank0(lambda: Past.read(folder))
+    named = None if not wanted or wanted is True else Path(wanted).absolute()
+    # A script that always names the same start has not changed its mind since.
+    is_new_name = bool(named) and not (past.mine and past.mine[0].checkpoint == str(named))
+    if named and is_new_name:
+        start, is_latest = world.on_rank0(lambda: _look_at(named, folder))
+        # Many scripts name whichever is the newest, and a finding has just put that in doubt.
+        if not (past.had_finding and is_latest and start and policy.objection(start)):
+            _loops[trainer] = past, True
+            if past.goes_on and start:
+                _keep_batch(trainer, start.contents.global_batch)
+            return wanted
+    _loops[trainer] = past, False
+    if not past.goes_on and (wanted is not True or "train" in vars(trainer)):
+        if not wanted:
+            past.warn_of_other_folders()
         return wanted
-    found = world.on_rank0(
-        lambda: _saved_by(mine, loops) if mine else selection.candidates(folder, None)
-    )
-    choice = selection.choose(found, world)
-    for path, why in choice.reasons().items():
-        _warn(world, f"corechecker passed over {path}: {why}.")
-    if (chosen := choice.chosen) is not None:
-        if goes_on:
-            _keep_batch(trainer, chosen.contents.global_batch, world)
-            _warn(
-                world,
-                f"corechecker run goes on with the job in {given.run_dir}. To start a new one, "
-                "give another --run-dir.",
-            )
+    if (chosen := past.newest(world).chosen) is not None:
+        if past.goes_on:
+            _keep_batch(trainer, chosen.contents.global_batch)
         return str(chosen.path)
-    if not goes_on:
+    if not past.goes_on or not (is_new_name or named is None):  # then the callback refuses it
         return wanted
-    if unreadable := [each for each in choice.passed_over if each.integrity == "unreadable"]:
-        raise ResumeError(f"Starting afresh could lose a good checkpoint: {unreadable[0].flaw}.")
-    if mine and any(isinstance(each, Found) for each in job):
-        # With no finding, the user may have mended a batch that did not fit.
-        _keep_batch(trainer, mine[-1].global_batch, world)
-    if not mine and wanted and wanted is not True and Path(wanted).absolute().parent != folder:
-        return wanted
-    _warn(world, f"corechecker run starts from scratch: no checkpoint in {folder} can be trusted.")
+    if past.mine and past.had_finding:  # or else the user may have mended a batch that did not fit
+        _keep_batch(trainer, past.mine[-1].global_batch)
+    warn(f"corechecker run starts from scratch: no checkpoint in {folder} can be trusted.")
     return None
 
 
-def _saved_by(mine: Sequence[Training], loops: Sequence[Training]) -> list[Checkpoint]:
-    """This loop's checkpoints and what it began from, newest first. A folder may hold others."""
-
-    def is_mine(each: Checkpoint, folder: str) -> bool:
-        saved_at = each.manifest.saved_at if each.manifest else 0.0
-        begun = [loop for loop in loops if loop.folder == folder and loop.after < saved_at]
-        return bool(begun) and begun[-1] in mine
-
-    folders = dict.fromkeys(each.folder for each in reversed(mine) if each.folder)
-    found = [c for f in folders for c in selection.candidates(Path(f), None) if is_mine(c, f)]
-    if (first := mine[0]).checkpoint is not None:
-        origin = Path(first.checkpoint)
-        beside = str(origin.parent) == first.folder
-        older = selection.candidates(origin.parent, None if beside else origin)
-        found += [c for c in older if (c.contents.step or 0) <= first.step and c not in found]
-    return found
+def _look_at(named: Path, folder: Path) -> tuple[Checkpoint | None, bool]:
+    """That checkpoint, and whether it has the highest step in the folder."""
+    latest = max(selection.candidates(folder, None), key=lambda each: each.step, default=None)
+    return discovery.examine(named), latest is not None and latest.path == named
 
 
-def _keep_batch(trainer: Any, global_batch: int | None, world: World) -> None:
+def _keep_batch(trainer: Any, global_batch: int | None) -> None:
     """The script's own micro-batch is taken to be the most that fits in memory."""
     args, replicas = trainer.args, _replicas(trainer)
-    if global_batch in (None, trainer.get_total_train_batch_size(args)):
+    if global_batch is None or global_batch == (trainer.get_total_train_batch_size(args)):
         return
-    if global_batch % replicas:
-        model_parallel = max(1, args.world_size // replicas)
+    model_parallel = max(1, args.world_size // replicas)
+    if misfit := fit.batch_misfit(global_batch, replicas * model_parallel, model_parallel):
         batch = {"global_batch": global_batch, "model_parallel": model_parallel}
-        worker.note(journal.Misfit(call=_calls[trainer], **batch))
-        misfit = fit.batch_misfit(global_batch, replicas * model_parallel, model_parallel)
+        worker.note(journal.Misfit(call=_loops[trainer][0].call, **batch))
         raise ResumeError(f"This job cannot go on with these ranks: {misfit}.")
-    contents = Contents(kind="trainer", global_batch=global_batch)
-    micro_batch, accumulation = fit.split(contents, replicas, args.per_device_train_batch_size)
+    micro_batch, accumulation = policy.split(
+        global_batch, replicas, args.per_device_train_batch_size
+    )
+    trainer_data.keep_samples(trainer, global_batch, micro_batch * replicas)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = micro_batch, accumulation
     trainer._train_batch_size = args.train_batch_size
-    _warn(
-        world,
+    warn(
         f"corechecker run keeps the global batch at {global_batch}, with a micro-batch of "
-        f"{micro_batch} and an accumulation of {accumulation}.",
+        f"{micro_batch} and an accumulation of {accumulation}."
     )
-
-
-def _warn(world: World, text: str) -> None:
-    if world.rank == 0:
-        LOG.warning("%s", printable(text))

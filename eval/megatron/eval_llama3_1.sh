@@ -2,4 +2,4 @@
 # Evaluates Llama-3.1-8B at TP=2, PP=2. Arguments go to `python -m eval.megatron`, and override these.
 here=$(dirname "$0")
 PYTHONPATH="$here/../..${PYTHONPATH:+:$PYTHONPATH}" exec "${PYTHON:-python3}" -m eval.megatron \
-    --model llama3.1-8b --scale full --tp 2 --pp 2 --out "$here/../results/megatron-llama3.1-8b" "$@"
+    --model llama3.1-8b --scale full --tp 2 --pp 2 "$@"

@@ -2,4 +2,4 @@
 # Evaluates Qwen2.5-7B at TP=2, PP=2. Arguments go to `python -m eval.megatron`, and override these.
 here=$(dirname "$0")
 PYTHONPATH="$here/../..${PYTHONPATH:+:$PYTHONPATH}" exec "${PYTHON:-python3}" -m eval.megatron \
-    --model qwen2.5-7b --scale full --tp 2 --pp 2 --out "$here/../results/megatron-qwen2.5-7b" "$@"
+    --model qwen2.5-7b --scale full --tp 2 --pp 2 "$@"

@@ -2,4 +2,4 @@
 # Evaluates Qwen3-8B at TP=2, PP=2. Arguments go to `python -m eval.megatron`, and override these.
 here=$(dirname "$0")
 PYTHONPATH="$here/../..${PYTHONPATH:+:$PYTHONPATH}" exec "${PYTHON:-python3}" -m eval.megatron \
-    --model qwen3-8b --scale full --tp 2 --pp 2 --out "$here/../results/megatron-qwen3-8b" "$@"
+    --model qwen3-8b --scale full --tp 2 --pp 2 "$@"

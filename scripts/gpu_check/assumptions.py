@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
+from corechecker.datatypes import limit
+from corechecker.datatypes.gemm import DTYPES, Gemm
+from corechecker.datatypes.tiling import Tiling
 from corechecker.devices import Device
 from corechecker.devices.kernel_device import KernelDevice
 from corechecker.devices.simulated import quarters
 from corechecker.devices.simulated.arithmetic import Checksum
 from corechecker.launch.gemm import KernelStages
-from corechecker.launch.runners import Launch, Runner
-from corechecker.records import limit
-from corechecker.records.gemm import DTYPES, Gemm
-from corechecker.records.tiling import Tiling
+from corechecker.launch.runners import KernelRunner, Launch
 from eval.files import replace_file
 from scripts import shapes, timing
 
@@ -44,7 +44,7 @@ Row = dict[str, Any]
 class _Stopwatch:
     """Has a runner put a stamp before and after each launch that it binds from now on."""
 
-    def __init__(self, runner: Runner, on_gpu: bool) -> None:
+    def __init__(self, runner: KernelRunner, on_gpu: bool) -> None:
         self._bind, self._on_gpu = runner.bind, on_gpu
         runner.bind = self.bind  # type: ignore[method-assign]
         self.label = ""

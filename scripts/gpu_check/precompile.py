@@ -23,26 +23,26 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
+from corechecker.datatypes.gemm import DTYPES
 from corechecker.devices.kernel_device import CudaDevice, KernelDevice
 from corechecker.diagnostics import selftest
 from corechecker.launch import runners
-from corechecker.launch.fingerprint import INTEGERS, job_of
+from corechecker.launch.fingerprint import INTEGERS, variant_of
 from corechecker.launch.runners import Pointer
-from corechecker.records.gemm import DTYPES
 from eval import overhead
 from eval.files import replace_file
 from eval.models import random_model
 from eval.timing import CONVICTION_ROWS, Guard, Mode, Workload
 from scripts import shapes, timing
 from scripts.gpu_check import assumptions
-from scripts.offline import IdleRunner, OfflineDevice, OfflineDriver, checking_on
+from tools.offline import IdleRunner, OfflineDevice, OfflineDriver, checking_on
 
 HOPPER = 90
 MOST_OUTER_AXES = 2
 """Of the tensors that a step fingerprints, which have up to four dimensions."""
 
 
-class Job(NamedTuple):
+class NamedVariant(NamedTuple):
     module: str
     kernel: str
     arguments: tuple[Any, ...]
@@ -60,29 +60,29 @@ def _portable(value: Any) -> Any:
 class Lister(IdleRunner):
     """Tells ``found`` of each distinct kernel."""
 
-    def __init__(self, found: Callable[[Job], None]) -> None:
+    def __init__(self, found: Callable[[NamedVariant], None]) -> None:
         super().__init__()
         self._found = found
         self._seen: set[str] = set()
 
-    def compile(self, jobs: Sequence[runners.Job]) -> list[Any]:
-        for kernel, specimen, options in jobs:
+    def compile(self, variants: Sequence[runners.KernelVariant]) -> list[Any]:
+        for kernel, examples, options in variants:
             arguments = tuple(
                 0 if p.do_not_specialize and type(x) is int and abs(x) < 2**31 else _portable(x)
-                for p, x in zip(kernel.params, specimen, strict=True)
+                for p, x in zip(kernel.params, examples, strict=True)
             )
-            job = Job(kernel.fn.__module__, kernel.fn.__name__, arguments, options)
-            if repr(job) not in self._seen:
-                self._seen.add(repr(job))
-                self._found(job)
-        return super().compile(jobs)
+            variant = NamedVariant(kernel.fn.__module__, kernel.fn.__name__, arguments, options)
+            if repr(variant) not in self._seen:
+                self._seen.add(repr(variant))
+                self._found(variant)
+        return super().compile(variants)
 
 
-def compile_job(job: Job, capability: int, *, with_launcher: bool) -> None:
+def compile_variant(variant: NamedVariant, capability: int, *, with_launcher: bool) -> None:
     """Leaves Triton on a driver that has no GPU, so it is for a process of its own."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
-    kernel = getattr(importlib.import_module(job.module), job.kernel)
-    compiled = kernel.warmup(*job.arguments, grid=(1,), **job.options)
+    kernel = getattr(importlib.import_module(variant.module), variant.kernel)
+    compiled = kernel.warmup(*variant.arguments, grid=(1,), **variant.options)
     if with_launcher and hasattr(nvidia, "make_launcher"):  # Triton 3.6 builds one in C for each
         nvidia.CudaLauncher(compiled.src, compiled.metadata)
 
@@ -99,9 +99,9 @@ def _compile_selftest(device: KernelDevice, variant: selftest.Variant) -> None:
 
 
 def fingerprints(device: KernelDevice) -> None:
-    """All forms, or a twin that is due in a timed step would compile its own."""
-    forms = None, *((size, axes) for size in INTEGERS for axes in range(MOST_OUTER_AXES + 1))
-    device.launcher.runner.compile([job_of(form) for form in forms])
+    """All variants, or a twin that is due in a timed step would compile its own."""
+    all_loads = None, *((size, axes) for size in INTEGERS for axes in range(MOST_OUTER_AXES + 1))
+    device.launcher.runner.compile([variant_of(loads) for loads in all_loads])
 
 
 @contextlib.contextmanager
@@ -156,8 +156,8 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="list all, and compile the first")
     options = parser.parse_args()
     workers = 1 if options.rehearse else len(os.sched_getaffinity(0))
-    jobs: list[Job] = []
-    futures: dict[Future[None], Job] = {}
+    variants: list[NamedVariant] = []
+    futures: dict[Future[None], NamedVariant] = {}
     result: dict[str, Any] = {"status": "passed", "kernels": 0, "compiled": 0, "errors": []}
 
     def record(error: BaseException | None, what: object) -> None:
@@ -165,20 +165,20 @@ def main() -> int:
             print(f"{what} failed:", *traceback.format_exception(error), file=sys.stderr)
             result["status"] = "failed"
             result["errors"].append(repr(error)[:200])
-        replace_file(options.result, json.dumps(result | {"kernels": len(jobs)}))
+        replace_file(options.result, json.dumps(result | {"kernels": len(variants)}))
 
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         pool.submit(int).result()  # forks the workers while this process has not touched CUDA
         device = OfflineDevice(HOPPER) if options.rehearse else CudaDevice(0)
         capability = device.capability
 
-        def submit(job: Job) -> None:
-            jobs.append(job)
+        def submit(variant: NamedVariant) -> None:
+            variants.append(variant)
             if not (options.rehearse and futures):
                 future = pool.submit(
-                    compile_job, job, capability, with_launcher=not options.rehearse
+                    compile_variant, variant, capability, with_launcher=not options.rehearse
                 )
-                futures[future] = job
+                futures[future] = variant
 
         device.launcher.runner = Lister(submit)
         for work in GROUPS[options.group]:

@@ -63,8 +63,8 @@ def allowance(phases: Sequence[Phase], left: float) -> float:
     first, *later = phases
     if first.vital:
         return left
-    share = left * first.seconds / sum(phase.seconds for phase in phases)
-    return min(max(first.seconds, share), left / 2 if any(p.vital for p in later) else left)
+    fair_seconds = left * first.seconds / sum(phase.seconds for phase in phases)
+    return min(max(first.seconds, fair_seconds), left / 2 if any(p.vital for p in later) else left)
 
 
 def run_phases(

@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import corechecker
 from corechecker.checks.twin import twin
+from corechecker.datatypes.op_call import RerunSpec
 from corechecker.faults import Fault, inject
 from corechecker.intercept import attention
-from corechecker.records.op_call import RerunSpec
 from tests.checks.support import outcomes, twinning
 
 BACKENDS = {
@@ -203,13 +203,13 @@ def test_reordered_sums_pass_and_3_percent_of_the_rms_does_not(dtype, which, err
 
 def test_grouped_heads_may_come_in_any_order_once_torchs_flash_op_is_replaced():
     q, k, v, grad = operands("cpu", batch=1, heads=8, shared=1, tokens=64, dtype=torch.float32)
-    named = {"grad_out": grad, "query": q, "key": k, "value": v, "dropout_p": 0.0}
+    named = {"dout": grad, "q": q, "k": k, "v": v, "dropout_p": 0.0}
 
     def outcome():
         seeds = iter(range(3))
         plain = RerunSpec(run=lambda placement: shuffled_backward(q, k, v, grad, next(seeds)))
         op = "_scaled_dot_product_flash_attention_backward"
-        return twin(attention.rerun_spec(op, named, plain, None))[1]
+        return twin(attention.rerun_spec(op, named, plain))[1]
 
     assert outcome() != "cleared"
     torch.nn.attention.register_flash_attention_impl("later", register_fn=mock.Mock)

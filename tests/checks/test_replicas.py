@@ -14,7 +14,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 import corechecker
 from corechecker import CheckError, CorruptionError
 from corechecker.checker import add_replicas, history
-from corechecker.checks.replica_check import MOST_TIED, Row, judge
+from corechecker.checks.replica_check import MOST_TIED, ReplicaDigest, judge
 from corechecker.checks.replicas import Replicated
 from corechecker.faults import Fault, inject
 from tests import parallel
@@ -232,7 +232,7 @@ def test_comparisons_wait_for_a_checked_step_and_can_be_turned_off():
     ids=lambda value: value[:5] if isinstance(value, str) else "",
 )
 def test_only_a_rank_that_stands_alone_is_named(values, odd, tied):
-    _, suspects = judge([[Row(key=1, digest=ord(value), origin=0)] for value in values])
-    assert [s.place for s in suspects if s.tied_with is None] == odd
-    assert [s.place for s in suspects if s.tied_with] == tied
-    assert all(values[s.place] != values[s.reference] for s in suspects)
+    _, suspects = judge([[ReplicaDigest(key=1, digest=ord(value), origin=0)] for value in values])
+    assert [s.group_rank for s in suspects if s.tied_with is None] == odd
+    assert [s.group_rank for s in suspects if s.tied_with] == tied
+    assert all(values[s.group_rank] != values[s.reference] for s in suspects)

@@ -14,9 +14,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import corechecker
+from corechecker.checks import recompute
 from corechecker.faults import Fault, inject
-from corechecker.runtime.step import CheckedStep
-from tests.checks.test_recompute import Stack, both_kinds, one_step, places
+from tests.checks.checkpointed import Stack, both_kinds, one_step, places
 from tests.processes import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stands down")
@@ -235,7 +235,7 @@ def test_the_inputs_of_checkpoints_that_agree_are_not_kept():
 
 
 def test_with_no_rerun_a_difference_in_every_call_is_left_to_the_next_steps_twins(monkeypatch):
-    monkeypatch.setattr(CheckedStep, "_may_rerun", lambda step: False)
+    monkeypatch.setattr(recompute, "is_distributed", lambda: True)
     model = Stack(use_reentrant=False)
     with corechecker.protect(model, on_fault="continue") as checker, inject(Fault(op="silu")):
         with pytest.warns(RuntimeWarning, match="stands down"), checker.step():

@@ -19,12 +19,12 @@ from corechecker.checks.recompute import RecomputeCheck
 from corechecker.devices.simulated import arithmetic
 from corechecker.faults import Fault, inject
 from corechecker.intercept import kernel_call
-from corechecker.intercept.kernel_call import KernelCall
+from corechecker.intercept.kernel_call import ExtensionCall, KernelCall
 from corechecker.intercept.overrides import bypassed
 from corechecker.intercept.threads import is_alone
 from corechecker.runtime.router import ROUTER
+from tests.checks.checkpointed import Stack, both_kinds, one_step
 from tests.checks.support import outcomes, randn, twinning
-from tests.checks.test_recompute import Stack, both_kinds, one_step
 from tests.checks.test_triton_kernels import axpy, kernel
 from tests.support import FAULT
 
@@ -185,7 +185,8 @@ def test_an_extension_is_accused_only_if_its_operands_stood_still(meddle, syncs)
     x, y = torch.ones(8), torch.zeros(8)
     with twinning(CPU, Fault(op="acme::double", strikes=1)) as checker:
         meddle(runs.Runs, "next", functools.partial(x.data.add_, int(syncs)))
-        ROUTER.run_extension("acme::double", lambda: doubling(x, y), read=[x], written=[y])
+        call = ExtensionCall("acme::double", lambda: doubling(x, y), CPU, read=[x], written=[y])
+        ROUTER.run_extension(call)
     assert torch.equal(y, 2 * x)
     assert outcomes(checker) == [("acme::double", "repaired")] * (not syncs)
 

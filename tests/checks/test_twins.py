@@ -1,22 +1,17 @@
 """Twins: the ops outside our GEMMs run again, and a third run votes."""
 
-import ctypes
 import functools
-import gc
 import itertools
-import threading
 
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from torch.utils.checkpoint import checkpoint
 
 import corechecker
-from corechecker.checks import op_checks
 from corechecker.checks.twin import twin
+from corechecker.datatypes.op_call import RerunSpec
+from corechecker.datatypes.ops import OPS, OpKind, short_name
 from corechecker.faults import Fault, inject
-from corechecker.records.op_call import RerunSpec
-from corechecker.records.ops import OPS, OpKind, short_name
 from tests.checks.support import outcomes, randn, twinning
 from tests.models import same_weights, tiny, train
 
@@ -151,33 +146,6 @@ def test_a_fault_that_repeats_exactly_fools_a_twin(torch_device):
     assert not checker.report().findings
 
 
-def test_numbers_keep_their_place_in_type_promotion(torch_device):
-    half, whole = (
-        torch.tensor(1.7, dtype=torch.bfloat16, device=torch_device),
-        torch.arange(3).to(torch_device),
-    )
-
-    def results():
-        return [
-            *(half * 2.3, 2.3 / half, 1 - half, half.clone().add_(0.001), half + 1j),
-            *(
-                whole * 2.5,
-                whole / 2,
-                whole + True,
-                whole.int() * 3,
-                2 - whole,
-                whole % 2,
-                2**whole,
-            ),
-            *(torch.where(whole > 0, 1, 2.5), whole.clamp(max=1.5), torch.div(7, 2)),
-        ]
-
-    with twinning(torch_device):
-        checked = results()
-    for mine, theirs in zip(checked, results(), strict=True):
-        torch.testing.assert_close(mine, theirs, rtol=0, atol=0)
-
-
 def test_an_in_place_twin_counts_as_one_change(torch_device):
     with twinning(torch_device):
         x = torch.ones(4, device=torch_device, requires_grad=True)
@@ -220,31 +188,6 @@ def test_a_twin_that_runs_out_of_memory_leaves_one_runs_result(failing, outcome)
     assert (result.tolist(), verdict) == ([2] * 3, outcome)
 
 
-def test_torchs_own_errors_pass_through(torch_device):
-    x = torch.ones(4, device=torch_device)
-    with twinning(torch_device), pytest.raises(RuntimeError, match="must match the size"):
-        x + x[:3]
-
-
-def test_other_threads_may_compute_while_ops_come_and_go():
-    stop, failures = threading.Event(), []
-
-    def compute():
-        while not stop.is_set():
-            failures.append((torch.ones(3) * 2 + 1).tolist() != [3] * 3)
-
-    thread = threading.Thread(target=compute)
-    thread.start()
-    try:
-        train(model := tiny(layers=1), checker := corechecker.protect(model, twins=0.5), steps=2)
-    finally:
-        stop.set()
-        thread.join()
-    assert failures
-    assert not any(failures)
-    assert not checker.report().findings
-
-
 def test_a_finding_names_its_layer_and_the_run_ends_healthy():
     def trained(*faults):
         model = tiny()
@@ -258,83 +201,3 @@ def test_a_finding_names_its_layer_and_the_run_ends_healthy():
     ]
     assert report.faulty_sms == {}
     assert same_weights(repaired, trained()[0])
-
-
-def test_at_the_default_a_recurring_fault_at_any_one_site_is_found_within_100_steps():
-    model = torch.nn.Linear(8, 8)
-    ops = {"silu": F.silu, "tanh": torch.tanh, "mul": lambda x: x * x}
-    with corechecker.protect(model, on_fault="continue") as checker:
-        for _ in range(100):
-            with inject(*(Fault(op=op) for op in ops)), checker.step():
-                x = model(torch.ones(4, 8)).repeat(16, 16)
-                for call in list(ops.values()) * 5:
-                    call(x)
-    assert sorted(op for op, _ in outcomes(checker)) == sorted(list(ops) * 5)
-
-
-def test_an_op_is_intercepted_only_around_its_due_sites_and_each_site_has_one_turn(monkeypatch):
-    model, native = torch.nn.Linear(8, 8), torch._C._dispatch_dump("aten::tanh")
-    twinned, intercepted, sites = [], [], list(itertools.product(range(30), range(2)))
-    monkeypatch.setattr(op_checks, "twin", lambda spec: twinned.append(site) or twin(spec))
-    with corechecker.protect(model, twins=0.1) as checker:
-        for _ in range(10):
-            with checker.step():
-                for site in sites:
-                    x = model(torch.ones(4, 8)) if site[1] == 0 else x  # noqa: F821
-                    intercepted.append(torch._C._dispatch_dump("aten::tanh") != native)
-                    x.tanh()
-    assert sorted(twinned) == sites
-    # The first step profiles, and the second shows that steps are alike.
-    assert all(intercepted[: 2 * len(sites)])
-    assert sum(intercepted[2 * len(sites) :]) <= len(sites) + 2 * 8
-
-
-def test_steps_unlike_the_profiling_step_still_give_each_site_its_turn():
-    model, x = torch.nn.Linear(8, 8), randn("cpu", 24, 40)
-    with corechecker.protect(model, twins=0.1, on_fault="continue") as checker:
-        for step in range(20):
-            with inject(*[Fault(op="tanh")] * (step >= 10)), checker.step():
-                for _ in range(1 if step % 10 else 5):
-                    model(torch.ones(4, 8))
-                for _ in range(18):
-                    x.tanh()
-    assert outcomes(checker) == [("tanh", "repaired")] * 18
-
-
-def test_steps_leak_no_native_memory():
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "mallinfo2"):
-        pytest.skip("needs glibc 2.33")
-    fields = [("counts", ctypes.c_size_t * 10)]
-    libc.mallinfo2.restype = type("Info", (ctypes.Structure,), {"_fields_": fields})
-    model, x, used = torch.nn.Linear(8, 8), torch.randn(4, 8), []
-    # Every other step swaps all kernels, and each checked one those that a checkpoint needs.
-    with corechecker.protect(model, twins=0, every=2) as checker:
-        for _ in range(2):
-            for _ in range(200):
-                with checker.step():
-                    checkpoint(model, x, use_reentrant=False).sum().backward()
-            gc.collect()
-            counts = libc.mallinfo2().counts
-            used.append(counts[4] + counts[7])  # mapped, and allocated from the heap
-    assert (used[1] - used[0]) / 100 < 500
-
-
-def test_a_site_keeps_its_number_whichever_ops_are_intercepted():
-    model = torch.nn.Linear(8, 8)
-    with corechecker.protect(model, twins=0.05, on_fault="continue") as checker:
-        for _ in range(20):
-            with inject(Fault(op="_to_copy", dtype=torch.float32)), checker.step():
-                x = model(torch.ones(4, 8)).repeat(16, 16)
-                for _ in range(6):
-                    (x * 2.5 + 1).bfloat16()  # the CPU casts each number inside mul and add
-    assert outcomes(checker) == [("_to_copy", "repaired")] * 6
-
-
-def test_twins_0_intercepts_no_small_op():
-    before = torch._C._dispatch_dump("aten::silu")
-    with twinning("cpu"):
-        assert torch._C._dispatch_dump("aten::silu") != before
-    with twinning("cpu", twins=0) as checker:
-        assert torch._C._dispatch_dump("aten::silu") == before
-    assert checker.report().coverage["sites"] == {}

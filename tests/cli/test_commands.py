@@ -129,11 +129,13 @@ def test_selftest_says_when_no_gpu_was_tested(call):
     assert "no GPU was tested" in out
 
 
-def test_selftest_names_a_faulty_sm_and_exits_1(call, monkeypatch):
+def test_selftest_names_a_faulty_sm_and_exits_1(call, monkeypatch, tmp_path):
+    monkeypatch.setenv("CORECHECKER_STATE_DIR", str(tmp_path))
     monkeypatch.setattr("corechecker.cli.selftest.DTYPES", ["fp32"])
     status, out, _ = call(cli.main, "selftest", "--device=simulated", "--inject=sm=77,bit=25")
     assert status == 1
     assert "SM 77 computed wrong results" in " ".join(out.split())
+    assert "SM 77 convicted" in " ".join(call(cli.main, "devices")[1].split())
 
 
 def test_a_failed_selftest_is_exit_2(call, monkeypatch):

@@ -12,14 +12,14 @@ import torch
 import corechecker
 from corechecker import cli
 from corechecker.cli import probing, terminal
+from corechecker.datatypes.fault import UNITS, Fault, arm
+from corechecker.datatypes.probes import TENSOR_CORE_UNITS
 from corechecker.devices.simulated.device import SimulatedDevice
 from corechecker.diagnostics import evidence
 from corechecker.diagnostics.probers import SimulatedProber
 from corechecker.diagnostics.scan import PROBES_IN_A_PASS, Scanner, one_pass, short_scan
 from corechecker.errors import CheckError
 from corechecker.faults import inject
-from corechecker.records.fault import UNITS, Fault, arm
-from corechecker.records.probes import TENSOR_CORE_UNITS
 from tests.contract.support import random_gemm, spread_gemm
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -2,12 +2,10 @@ import pytest
 
 from tests.contract import support
 
-FUSED = pytest.param("fused", marks=pytest.mark.on("cuda", "emulator", "simulated"))
 
-
-@pytest.fixture(params=["general", FUSED])
+@pytest.fixture(params=["general", "fused"])
 def path(request, monkeypatch):
-    """Runs a test of 16-bit products on each path. The interpreter cannot run the fused one."""
+    """Runs a test of 16-bit products on each path."""
     if request.param == "fused":
         monkeypatch.setattr(support, "small_tiling", support.small_fused_tiling)
     return request.param

@@ -1,19 +1,25 @@
-"""What the contract tests share. They run on the simulated device, the interpreter, the emulator
-and CUDA.
-"""
+"""What the contract tests share. They run on the simulated device, the emulator and CUDA."""
 
+import pytest
 import torch
 
-from corechecker.devices.kernel_device import InterpretedDevice
+from corechecker.datatypes.fault import Fault, arm
+from corechecker.datatypes.gemm import DTYPES, Gemm
+from corechecker.datatypes.limit import ERROR_PER_TERM
 from corechecker.devices.simulated.arithmetic import operand
 from corechecker.devices.simulated.device import SimulatedDevice
-from corechecker.records.fault import Fault, arm
-from corechecker.records.gemm import DTYPES, Gemm
-from corechecker.records.limit import ERROR_PER_TERM
 from corechecker.voting import Tally
 
 PRECISIONS = list(DTYPES)
 LAYOUTS = ["rows", "columns", "strided", "offset"]
+
+
+def emulated_in_ci(values, *chosen):
+    """Parameters, of which the others are ``slow_to_emulate``."""
+    return [
+        pytest.param(each, marks=[] if each in chosen else pytest.mark.slow_to_emulate)
+        for each in values
+    ]
 
 
 def matrix(device, dtype, shape, layout="rows", scale=1.0):
@@ -123,7 +129,7 @@ def assert_accurate(device, gemm, *, strict=True):
     torchs = torch.baddbmm(addend.to(a.dtype), a, b, alpha=gemm.alpha, beta=gemm.beta)
     ulp = torch.finfo(out.dtype).eps * 2 ** exact.abs().max().log2().floor()
     allowed = 2 * (torchs.double() - exact).abs().max() + ulp
-    if not strict or not isinstance(device, SimulatedDevice | InterpretedDevice):
+    if not strict or not isinstance(device, SimulatedDevice):
         unit = 2.0**-23 + 2 * a.shape[2] * ERROR_PER_TERM[gemm.precision]
         allowed += unit * abs(gemm.alpha) * (a.double().abs() @ b.double().abs()).max()
     assert (out.double() - exact).abs().max() <= allowed

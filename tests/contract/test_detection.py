@@ -8,11 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from corechecker.datatypes.limit import Grade
 from corechecker.devices import open_device
 from corechecker.diagnostics import selftest
 from corechecker.faults import Fault
 from corechecker.kernels.fingerprint import total_of, words_of
-from corechecker.records.limit import Grade
 from corechecker.voting import Tally
 from tests.contract.support import (
     PRECISIONS,
@@ -225,20 +225,23 @@ def test_rate_is_the_chance_for_each_tile(device):
 
 
 def test_a_full_ledger_counts_what_it_drops(device):
-    small = type(device)(0, capacity=1)
+    small = type(device)(0, capacity=2)
     gemm = spread_gemm(small)
     run(small, gemm, before_product=gemm.a.neg_)
     ledger = small.drain()
-    assert (len(ledger.ballots), ledger.overflowed) == (1, len(small.sms) - 1)
+    assert (len(ledger.ballots), ledger.overflowed) == (2, len(small.sms) - 2)
     assert small.drain().overflowed == 0
 
 
+@pytest.mark.slow_to_emulate
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_selftest_passes(torch_device, precision):
     for variants in selftest.suites(open_device(torch_device), precision):
         assert [result.failure for result in selftest.run(torch_device, variants)] == [None] * 3
 
 
+@pytest.mark.slow_to_emulate
+@pytest.mark.other_tritons
 def test_selftest_passes_on_the_first_and_last_variants(torch_device):
     for variants in selftest.suites(open_device(torch_device), "bf16"):
         results = selftest.run(torch_device, [variants[0], variants[-1]])
@@ -256,7 +259,7 @@ def test_owner_and_witnesses_sit_in_different_tpcs(device):
         assert all(one // 2 != other // 2 for one, other in itertools.combinations(parties, 2))
 
 
-@pytest.mark.on("interpreter")  # it calls a kernel's function on CPU tensors
+@pytest.mark.on("emulator")  # it calls a kernel's function on CPU tensors
 @pytest.mark.parametrize("bit", [0, 3, 31])
 def test_periodic_flips_do_not_cancel_in_the_fingerprint_of_an_accumulator(bit):
     @triton.jit

@@ -6,14 +6,14 @@ import math
 import pytest
 import torch
 
+from corechecker.datatypes.fault import Fault, arm
+from corechecker.datatypes.probes import TileProbe
 from corechecker.devices.simulated.arithmetic import error_of
 from corechecker.diagnostics import evidence
 from corechecker.diagnostics.scan import Scanner
-from corechecker.records.fault import Fault, arm
-from corechecker.records.probes import TileProbe
-from tests.conftest import INTERPRETED
 from tests.contract.support import (
     PRECISIONS,
+    emulated_in_ci,
     everywhere,
     healthy_result,
     random_gemm,
@@ -39,13 +39,13 @@ def test_a_ballot_has_the_size_of_the_error(device, value, error, other_way):
     assert dataclasses.replace(ballot, votes=(confirming, confirming)).error is None
 
 
-@pytest.mark.parametrize("form", ["batched", "short", "rows", "depth"])
-def test_the_operands_that_are_cut_give_the_tile(device, form):
-    gemm = random_gemm(device, "fp32", (1, 5, 70, 9) if form == "short" else (2, 40, 9, 40))
+@pytest.mark.parametrize("kind", emulated_in_ci(["batched", "short", "rows", "depth"], "short"))
+def test_the_operands_that_are_cut_give_the_tile(device, kind):
+    gemm = random_gemm(device, "fp32", (1, 5, 70, 9) if kind == "short" else (2, 40, 9, 40))
     out = gemm.out
-    if form in ("rows", "depth"):
-        gemm.ragged, gemm.offsets = form, torch.tensor([15, 38], device=out.device).int()
-        for shared in "a", "out" if form == "rows" else "b":
+    if kind in ("rows", "depth"):
+        gemm.ragged, gemm.offsets = kind, torch.tensor([15, 38], device=out.device).int()
+        for shared in "a", "out" if kind == "rows" else "b":
             setattr(gemm, shared, getattr(gemm, shared)[:1].expand(2, -1, -1))
     with device.stages(gemm) as stages:
         stages.checksum(())
@@ -59,12 +59,10 @@ def test_the_operands_that_are_cut_give_the_tile(device, form):
         stored = gemm.out[group, top : top + len(product), left : left + product.shape[1]]
         assert error_of(product, stored.cpu()) < 1e-5
         elements += product.numel()
-    assert elements == (38 * 9 if form == "rows" else gemm.out.numel())
+    assert elements == (38 * 9 if kind == "rows" else gemm.out.numel())
 
 
 def test_a_healthy_device_is_never_looked_at_and_a_faulty_one_gives_one_file(device, tmp_path):
-    if INTERPRETED:
-        device.sms = device.sms[::2][:4]
     gemm, collector, sm = spread_gemm(device), evidence.Collector(tmp_path), device.sms[2]
     healthy = healthy_result(device, gemm)
     assert not collector.wants(device)
@@ -85,8 +83,6 @@ def test_a_healthy_device_is_never_looked_at_and_a_faulty_one_gives_one_file(dev
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_replay_names_the_sm_and_holds_the_rest_to_float64(device, precision):
-    if INTERPRETED:
-        device.sms = device.sms[:4]
     gemm = random_gemm(device, precision, (1, 40, 9, 70))
     gemm.a[0, 3, 3] = math.nan
     tile, sm = TileProbe(unit=precision, a=gemm.a[0].cpu(), b=gemm.b[0].cpu()), device.sms[1]
@@ -99,8 +95,6 @@ def test_a_replay_names_the_sm_and_holds_the_rest_to_float64(device, precision):
 
 
 def test_a_replay_shows_an_error_that_all_sms_share(device):
-    if INTERPRETED:
-        device.sms = device.sms[:4]
     scanner = Scanner(device, everywhere(device, kind="relative", rows=256, run=256))
     scanner.examine(TileProbe(unit="fp32", a=torch.ones(1, 1), b=torch.ones(1, 1)))
     assert [symptom.kind for symptom in scanner.result().symptoms] == ["common"]

@@ -137,7 +137,7 @@ def test_a_fault_after_the_accumulator_is_repaired_without_an_audit(
 ):
     gemm, sm = spread_gemm(device, precision, waves=2), device.sms[3]
     healthy = healthy_result(device, gemm)
-    for call in range(2):
+    for call in range(4):  # a block that stalls may get no tile of a GEMM
         run(device, gemm, Fault(sm=sm, site="output", **options), call=call)
         assert torch.equal(gemm.out, healthy)
     assert judge(device)[1].convicted == {sm}

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
+from corechecker.datatypes.fault import arm
+from corechecker.datatypes.limit import Grade
 from corechecker.faults import Fault
-from corechecker.records.fault import arm
-from corechecker.records.limit import Grade
 from tests.contract.support import (
     assert_accurate,
     everywhere,
@@ -17,8 +17,6 @@ from tests.contract.support import (
     run,
     same_bits,
 )
-
-pytestmark = pytest.mark.on("cuda", "emulator", "simulated")
 
 PASSES = {
     "forward": ("rows", "columns", "rows"),

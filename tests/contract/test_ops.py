@@ -6,6 +6,8 @@ from torch import nn
 
 import corechecker
 
+pytestmark = pytest.mark.slow_to_emulate
+
 
 def offsets(torch_device, *ends):
     return torch.tensor(ends, dtype=torch.int32, device=torch_device)

@@ -1,19 +1,21 @@
 """Healthy products are right, and raise no alarm."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.ledger import Ledger
 from corechecker.faults import Fault
-from corechecker.records.gemm import Gemm
-from corechecker.records.ledger import Ledger
 from tests.contract.support import (
     LAYOUTS,
     PRECISIONS,
     assert_accurate,
+    emulated_in_ci,
     everywhere,
     judge,
     matrix,
@@ -35,8 +37,13 @@ def assert_quiet(device):
     assert ledger == Ledger(ballots=(), replayed=0, unwitnessed=0, overflowed=0, miscounted=0)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [
+        pytest.param(c, p, marks=[] if c == "bias" or p == "bf16" else pytest.mark.slow_to_emulate)
+        for c, p in itertools.product(CASES, PRECISIONS)
+    ],
+)
 def test_product_is_accurate_and_passes_its_checksum(device, case, precision):
     gemm = random_gemm(device, precision, **CASES[case])
     device.checked_gemm(gemm, 0)
@@ -44,7 +51,10 @@ def test_product_is_accurate_and_passes_its_checksum(device, case, precision):
     assert_quiet(device)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 1, 70, 9), (2, 40, 1, 3), (1, 3, 1100, 1)])
+THIN = [(1, 1, 1, 1), (1, 1, 70, 9), (2, 40, 1, 3), (1, 3, 1100, 1)]
+
+
+@pytest.mark.parametrize("shape", emulated_in_ci(THIN, THIN[0]))
 def test_thin_shapes(device, shape):
     gemm = random_gemm(device, "bf16", shape)
     device.checked_gemm(gemm, 0)
@@ -52,6 +62,7 @@ def test_thin_shapes(device, shape):
     assert_quiet(device)
 
 
+@pytest.mark.slow_to_emulate
 @given(
     precision=st.sampled_from(PRECISIONS),
     shape=st.tuples(

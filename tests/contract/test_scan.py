@@ -6,23 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from corechecker.datatypes.fault import UNITS, Fault, arm
+from corechecker.datatypes.probes import LAPS, OPERATIONS, SIDE, STIR
 from corechecker.devices.simulated.device import SimulatedDevice
 from corechecker.diagnostics.probe_values import draw, reference
 from corechecker.diagnostics.probers import prober_for
-from corechecker.diagnostics.scan import Scanner, one_pass
-from corechecker.records.fault import UNITS, Fault, arm
-from corechecker.records.probes import LAPS, OPERATIONS, SIDE, STIR
-from tests.conftest import INTERPRETED
-
-kernels_only = pytest.mark.on("interpreter")
-
-
-@pytest.fixture
-def device(device):
-    """The interpreter's time goes by the number of blocks."""
-    if INTERPRETED:
-        device.sms = device.sms[:4]
-    return device
+from corechecker.diagnostics.scan import MOST_LAUNCHES, Scanner, one_pass
+from corechecker.kernels import probes
 
 
 def probe_of(unit, values="near one"):
@@ -79,8 +69,6 @@ def stirred(words):
 
 
 def test_healthy_hardware_meets_the_reference_on_every_probe(device):
-    if INTERPRETED:
-        device.sms = device.sms[:1]
     prober = prober_for(device)
     for probe in one_pass(0):
         if probe.unit in prober.units:
@@ -148,53 +136,46 @@ def test_a_flip_in_a_stored_result_names_no_sm(device):
     assert kinds(scan(device, "fp32", meddle=flipped)) == {("memory", None)}
 
 
-@kernels_only
+@pytest.mark.on("emulator")
 @pytest.mark.parametrize("target", ["operand", "sm", "digest"])
 def test_a_flip_in_memory_names_no_sm_though_it_always_meets_the_same(device, monkeypatch, target):
-    """It strikes in every launch, just before the last block, which is always on SM 3."""
-    from triton.runtime import interpreter
+    """In every launch, and for the block on SM 3."""
+    kernel = probes.unit_kernel
 
-    from corechecker.diagnostics import kernel_prober
-
-    device.place = lambda grid, _: device._place_on([0, 1, 2, 3], [0, 1, 2, 3], 1, 0)
-    builder, arguments = interpreter.interpreter_builder, []
-    start_block, kernel = builder.set_grid_idx, kernel_prober.probes.unit_kernel
-
-    def flip_then_start(block, *rest):
-        operands, _, readings, *_ = arguments
-        if block == 3 and target == "operand":
+    def launch_then_flip(operands, results, readings, *rest, **options):
+        kernel[(readings.shape[1],)](operands, results, readings, *rest, **options)
+        block = readings[0, :, probes.FIRST_SM.value].tolist().index(3)
+        if target == "operand":  # which that block alone has read since
             operands[0, 5, 5] ^= 1 << 22
-        elif block == 3:
-            readings[0, 2, slice(2) if target == "sm" else 2] ^= 1
-        start_block(block, *rest)
+            readings[:, block, probes.DIGEST.value] ^= 1
+        else:
+            readings[0, block, slice(2) if target == "sm" else probes.DIGEST.value] ^= 1
 
-    def note(*given, **_):
-        arguments[:] = given
-
-    monkeypatch.setattr(builder, "set_grid_idx", flip_then_start)
-    monkeypatch.setattr(kernel, "pre_run_hooks", [note])
+    monkeypatch.setattr(probes, "unit_kernel", {(len(device.sms),): launch_then_flip})
     result = scan(device, "fp32")
     assert (result.faulty, kinds(result)) == ({}, {("memory", None)})
 
 
-@kernels_only
-def test_a_block_that_moved_is_not_counted(device):
-    device.place = lambda grid, _: device._place_on([0, 1, 2, 3], [0, 1, 2, 0], 1, 0)
+def test_a_block_that_moved_is_not_counted(emulator, device):
+    """An injected fault's atomic is when it moves."""
+    emulator.place(*[[(3, 0) if sm == 3 else sm for sm in device.sms]] * MOST_LAUNCHES)
     result = scan(device, "integer", Fault(sm=3, unit="integer"))
     assert (result.unreached, result.corrupt) == ([3], False)
 
 
-@kernels_only
+@pytest.mark.on("emulator")
 @pytest.mark.parametrize("unit", ["bf16", "shared"])
 def test_an_error_in_any_round_shows_and_two_do_not_cancel(device, monkeypatch, unit):
-    from corechecker.diagnostics import kernel_prober
-
-    monkeypatch.setattr(kernel_prober, "ROUNDS", 32 if unit == "shared" else 2)
-    device.sms, probe = (0,), probe_of(unit)
-    polls = [
-        prober_for(device).poll(probe, arm(Fault(sm=0, bit=31, rows=SIDE, run=SIDE, **often)))
-        for often in ({"rate": 0}, {"strikes": 1}, {})
-    ]
-    assert len({poll.readings[0].digest for poll in polls}) == 3
-    assert not reference(probe).refutes(polls[0].result(0))
-    assert torch.equal(polls[1].result(0), polls[2].result(0))
+    monkeypatch.setattr(
+        "corechecker.diagnostics.kernel_prober.ROUNDS", 32 if unit == "shared" else 2
+    )
+    probe, digests, results = probe_of(unit), set(), []
+    for often in {"rate": 0}, {"strikes": 1}, {}:
+        faults = arm(Fault(sm=0, bit=31, rows=SIDE, run=SIDE, **often))
+        poll = prober_for(device).poll(probe, faults)
+        (reading,) = (each for each in poll.readings if each.sm == 0)
+        digests.add(reading.digest)
+        results.append(poll.result(reading.block))
+    assert len(digests) == 3
+    assert not reference(probe).refutes(results[0])
+    assert torch.equal(results[1], results[2])

@@ -6,7 +6,6 @@ import torch
 import corechecker
 from corechecker.devices import Device, open_device
 from corechecker.faults import Fault, inject
-from tests.conftest import INTERPRETED
 from tests.models import same_weights, tiny, train
 
 pytestmark = pytest.mark.usefixtures("deterministic")
@@ -20,9 +19,7 @@ def trained(torch_device, emulated, monkeypatch):
     elif emulated:
         width, shape = 128, (4, 64)
     else:
-        width, shape = 64, (1 if INTERPRETED else 2, 32)
-    if INTERPRETED:  # audits would double its time
-        monkeypatch.setattr("corechecker.devices.base.AUDIT_CHANCE", 0)
+        width, shape = 64, (2, 32)
 
     def trained(*sms, protected=True):
         model = tiny(layers=1, width=width, dtype=torch.bfloat16, attn_implementation="eager")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from corechecker.datatypes.limit import Grade
 from corechecker.faults import Fault
-from corechecker.records.limit import Grade
 from tests.contract.support import (
     healthy_result,
     judge,

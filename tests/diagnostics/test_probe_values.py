@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from corechecker.datatypes.fault import UNITS
+from corechecker.datatypes.gemm import DTYPES
+from corechecker.datatypes.probes import OPERATIONS, RANGES, TENSOR_CORE_UNITS, TileProbe
 from corechecker.diagnostics.probe_values import draw, reference
-from corechecker.records.fault import UNITS
-from corechecker.records.gemm import DTYPES
-from corechecker.records.probes import OPERATIONS, RANGES, TENSOR_CORE_UNITS, TileProbe
 
 JUDGED = [values for values in RANGES if values != "edges"]
 STORED = {**DTYPES, "fp8": torch.float8_e4m3fn}

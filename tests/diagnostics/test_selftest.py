@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from corechecker import CheckError
+from corechecker.datatypes.fault import Fault, arm
 from corechecker.devices import open_device
 from corechecker.devices.simulated import arithmetic
 from corechecker.devices.simulated import device as simulated
 from corechecker.diagnostics import selftest
-from corechecker.records.fault import Fault, arm
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -19,8 +19,8 @@ from tests.contract.support import (
     same_bits,
     spread_gemm,
 )
-from tests.emulator.device import EmulatedDevice
-from tests.emulator.problems import function_at
+from tools.emulator.device import EmulatedDevice
+from tools.emulator.problems import function_at
 
 FORWARD = "rows", "columns", "rows"
 

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from corechecker.devices import open_device
 from tests.contract.support import random_gemm, run
-from tests.emulator.problems import EmulatorError, function_at
-from tests.emulator.ptx import UnknownInstructionError
+from tools.emulator.problems import EmulatorError, function_at
+from tools.emulator.ptx import UnknownInstructionError
 
 CPU = torch.device("cpu")
 NOTHING = "fence.proxy.tensormap::generic.acquire"
@@ -93,6 +93,7 @@ ONLY_IN_3_7 = (
 )
 
 
+@pytest.mark.other_tritons
 @pytest.mark.parametrize(
     "flaw",
     [x for x in FLAWS | FUSED_FLAWS if x not in ONLY_IN_3_7 or triton.__version__[:4] == "3.7."],

@@ -3,12 +3,14 @@
 import pytest
 import torch
 
+from corechecker.datatypes.fault import Fault, arm
+from corechecker.datatypes.ledger import SmStatus
 from corechecker.devices import open_device
-from corechecker.records.fault import Fault, arm
-from corechecker.records.ledger import SmStatus
 from tests.contract.support import healthy_result, judge, outcomes, random_gemm, run, same_bits
-from tests.emulator.device import SMS
-from tests.emulator.problems import ALLOWED_RACES
+from tools.emulator.device import SMS
+from tools.emulator.problems import ALLOWED_RACES
+
+pytestmark = pytest.mark.other_tritons
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from eval import command, outputs, rivals, subject
 from eval.campaign import Campaign
@@ -79,7 +80,7 @@ def test_a_stopped_campaign_resumes_to_the_same_results(evaluate, tmp_path, monk
     ("old", "new", "message"),
     [
         ('"seed": 0', '"seed": 5', "its seed is 5, not 0"),
-        ('"version": 1', '"version": 4', "format version 4"),
+        ('"version": 1', '"version": 5', "format version 5"),
         ("corechecker-evaluation", "other", '"format"'),
         ('"trials": [', '"trials": [{', "cannot be read"),
         ('"trials": [', '"trials": [{},', "is damaged"),
@@ -133,7 +134,7 @@ def test_a_missing_rival_is_said_to_be_missing(evaluate, tmp_path, monkeypatch, 
 
 
 def test_weights_from_a_folder(tmp_path, monkeypatch):
-    tokenizers, transformers = pytest.importorskip("tokenizers"), subject.transformers
+    tokenizers = pytest.importorskip("tokenizers")
     saved = random_model("qwen3-1.7b", torch.device("cpu"), tiny=True)
     saved.save_pretrained(tmp_path)
     words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
@@ -150,9 +151,69 @@ def test_weights_from_a_folder(tmp_path, monkeypatch):
     assert torch.equal(model.lm_head.weight, saved.lm_head.weight)
 
 
+@pytest.fixture
+def saved_model(tmp_path):
+    """Gives a folder with a tiny model of an architecture that the harness has no name for."""
+    import tokenizers
+
+    def save(architecture, **sizes):
+        config = architecture.config_class(vocab_size=256, **sizes)
+        architecture(config).save_pretrained(folder := tmp_path / "my model")
+        letters = tokenizers.models.BPE({chr(code): code for code in range(256)}, [])
+        words = tokenizers.Tokenizer(letters)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+        return str(folder)
+
+    return save
+
+
+GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+
+
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize("more", [[], ["--random-weights"]])
+def test_any_causal_model_runs_from_its_folder(evaluate, saved_model, tmp_path, more):
+    folder = saved_model(transformers.GPT2LMHeadModel, **GPT2)
+    assert evaluate("--model", folder, "--plan", "tiny", *more) == 0
+    last = Results.load(tmp_path / "results.json").trials[-1]
+    assert (last.convicted, last.exact) == (last.planted, True)
+
+
+@pytest.mark.usefixtures("no_page")
+def test_a_fault_in_an_op_that_the_model_lacks_changes_nothing(
+    evaluate, saved_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Plan, "trials", lambda self: [Key("one-off", "recomputed", 0)])
+    assert evaluate("--model", saved_model(transformers.GPT2LMHeadModel, **GPT2)) == 0
+    (trial,) = Results.load(tmp_path / "results.json").trials
+    assert (trial.site, trial.changed, trial.found) == (None, False, False)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "message"),
+    [
+        ("T5Model", {"d_model": 8, "d_ff": 8, "num_layers": 1}, "cannot be loaded as a causal"),
+        ("GPT2LMHeadModel", GPT2 | {"n_positions": 8}, "lower --tokens"),
+    ],
+)
+def test_a_model_that_cannot_be_run_is_refused(
+    evaluate, saved_model, capsys, architecture, sizes, message
+):
+    assert evaluate("--model", saved_model(getattr(transformers, architecture), **sizes)) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("evaluate", "no_page")
+def test_each_scale_has_a_folder_of_its_own(table_folder, saved_model, monkeypatch):
+    monkeypatch.chdir(Path(saved_model(transformers.GPT2LMHeadModel, **GPT2)).parent)
+    for scale in "tiny", "full":
+        assert command.main(["--model", "my model", "--scale", scale, "--plan", "tiny"]) == 0
+    assert sorted(path.name for path in table_folder.iterdir()) == ["my-model", "my-model-tiny"]
+
+
 def test_smollm2_has_its_published_size():
     with torch.device("meta"):
-        model = subject.transformers.AutoModelForCausalLM.from_config(config_of("smollm2-135m"))
+        model = transformers.AutoModelForCausalLM.from_config(config_of("smollm2-135m"))
     assert model.num_parameters() == MODELS["smollm2-135m"]["parameters"]
 
 
@@ -179,14 +240,31 @@ def test_a_gpu_campaign_is_recorded_and_a_wrong_name_fails_it(tmp_path, table_fo
     )
 
 
+NO_TRIALS = [f"--{kind}-trials=0" for kind in ("replay", "step", "training", "onset", "interval")]
+SMALL = ["--scale=tiny", "--batch=1", "--tokens=16", "--element-trials=1", *NO_TRIALS]
+
+
+def arguments_of(family, folder, *arguments):
+    """What a family's script gives to Python."""
+    script, environment = ROOT / "eval" / f"eval_{family}.sh", {**os.environ, "PYTHON": "echo"}
+    return subprocess.check_output([script, *arguments], env=environment, cwd=folder, text=True)
+
+
+def test_a_script_runs_from_any_folder(tmp_path):
+    script = ROOT / "eval" / "eval_gemma2.sh"
+    environment = {**os.environ, "PYTHON": sys.executable, "PYTHONPATH": ""}
+    said = subprocess.check_output([script, "--help"], env=environment, cwd=tmp_path, text=True)
+    assert "--op-trials" in said
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_script_runs_a_small_campaign(tmp_path, family):
-    trials = ["--op-trials=1", "--element-trials=1", "--replay-trials=0", "--step-trials=0"]
-    sizes = ["--scale=tiny", "--batch=1", "--tokens=16", "--training-trials=0"]
-    trials += ["--onset-trials=0", "--interval-trials=0"]
-    environment = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    script = ROOT / "eval" / f"eval_{family}.sh"
-    subprocess.run([script, *sizes, *trials, "--out=x"], env=environment, cwd=tmp_path, check=True)
+def test_each_family_runs_a_small_campaign(tmp_path, monkeypatch, family):
+    """In this process, which has the imports and the compiled kernels. One of them draws a page."""
+    if family != FAMILIES[0]:
+        monkeypatch.setattr("eval.report.write", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    model = arguments_of(family, tmp_path).split()[2:4]
+    assert command.main([*model, *SMALL, "--op-trials=1", "--out=x"]) == 0
     results = Results.load(tmp_path / "x" / "results.json")
     flips = {trial.fault: trial for trial in results.trials if trial.experiment == "one-off"}
     assert (flips.keys(), results.pending) == (OP_FAULTS.keys(), 0)
@@ -199,8 +277,8 @@ def test_each_script_runs_a_small_campaign(tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scripts_pass_their_arguments_on(tmp_path, family):
-    script, environment = ROOT / "eval" / f"eval_{family}.sh", {**os.environ, "PYTHON": "echo"}
-    said = subprocess.check_output([script, "--out", "x"], env=environment, cwd=tmp_path, text=True)
+    said = arguments_of(family, tmp_path, "--out", "x")
     assert said.startswith(f"-m eval --model {family.replace('_', '.')}-")
     assert said.split()[3] in MODELS
     assert said.endswith(" --out x\n")
+    assert said.count("--out") == 1

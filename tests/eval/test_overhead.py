@@ -241,7 +241,7 @@ def test_the_command_records_what_fits_in_memory(tmp_path, table_folder, capsys)
     assert record["models"]["llama3.2-1b"]["micro_batches"] == 2
     rows = (table_folder / "overhead.csv").read_text().splitlines()
     assert rows[1:] == [f"stand-in,{record['commit']},llama3.2-1b,every=1,0.2500"]
-    assert "budget=0.01     skipped: out of time" in capsys.readouterr().out
+    assert "budget=0.01      skipped: out of time" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("stand_in_gpu")
@@ -288,15 +288,13 @@ def raising(error):
 
 @pytest.mark.usefixtures("stand_in_gpu")
 def test_a_failure_costs_only_its_own_mode_or_model(tmp_path, monkeypatch, capsys):
-    build = overhead.random_model
-    monkeypatch.setattr(
-        overhead, "random_model", lambda name, *a, **k: build(name.replace("qwen", "?"), *a, **k)
-    )
+    build, known = overhead.random_model, {"llama3.2-1b": "llama3.2-1b"}
+    monkeypatch.setattr(overhead, "random_model", lambda name, *a, **k: build(known[name], *a, **k))
     monkeypatch.setitem(MODES, "every=1", raising(RuntimeError("no such kernel")))
     chosen = ["--models", "qwen3-1.7b", "llama3.2-1b", "--modes", "every=1", "twins=0"]
     assert overhead.main(["--out", str(tmp_path), "--rounds=1", *chosen]) == 1
     record = json.loads((tmp_path / "overhead.json").read_text())
-    assert record["skipped"] == {"qwen3-1.7b": "failed: KeyError('?3-1.7b')"}
+    assert record["skipped"] == {"qwen3-1.7b": "failed: KeyError('qwen3-1.7b')"}
     llama = record["models"]["llama3.2-1b"]
     assert llama["skipped"] == {"every=1": "failed: RuntimeError('no such kernel')"}
     assert llama["modes"]["twins=0"]["overhead"]["median"] == 0.25

@@ -1,7 +1,9 @@
+import base64
 import csv
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from eval.sheet import Sheet
 from eval.trial import Trial
 from tests.eval.test_summary import trial
 
-FIXTURES = [Path(__file__).parents[1] / "fixtures" / f"eval-results-v{n}.json" for n in (1, 2, 3)]
+FIXTURES = [Path(__file__).parents[1] / "fixtures" / f"eval-results-v{n}.json" for n in range(1, 5)]
 AWKWARD = r"=1+1 <b>&$\input{x}$ 50%_#"
 
 
@@ -50,7 +52,7 @@ def test_every_version_opens_whole(published):
 def test_the_page_needs_nothing_else(published):
     page = (published / "report.html").read_text()
     assert "--data &lt;script&gt;&amp;.txt" in page
-    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/svg"] * 6
+    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/svg"] * 5
     assert "Nothing on this page was measured on a GPU" in page
     assert "The simulator's time says nothing" in page
     assert all(f"<h3>{title}</h3>" in page for title in ("One-off", "Exactly repeating"))
@@ -66,26 +68,86 @@ def test_a_tiny_page_leads_with_its_results(published):
 
 def test_each_table_and_figure_of_the_page_is_a_file(published):
     names = re.findall('<table id="(.*)"', (published / "report.html").read_text())
-    files = {path.name for path in (published / "tables").iterdir()}
+    files = {re.sub(r"\.\d+", "", path.name) for path in (published / "tables").iterdir()}
     assert files == {f"{name}.{kind}" for name in names for kind in ("csv", "tex")}
     figures = [path.read_bytes() for path in (published / "figures").glob("*.pdf")]
-    assert [(pdf[:5], b"/Type3" in pdf) for pdf in figures] == [(b"%PDF-", False)] * 6
+    assert [(pdf[:5], b"/Type3" in pdf) for pdf in figures] == [(b"%PDF-", False)] * 5
 
 
 def test_a_rate_keeps_its_numbers_in_csv_and_its_interval_in_latex():
     sheet = Sheet(("Name", "Found"), [("a", summary.rate([1] * 8 + [0] * 2)), ("b", None)])
-    head, first, second = csv.reader(sheet.csv().splitlines())
-    assert head == ["Name", "Found: count", "Found: of", "Found: low", "Found: high"]
-    assert list(map(float, first[1:])) == pytest.approx([8, 10, 0.4439, 0.9748], abs=1e-4)
-    assert second == ["b", "", "", "", ""]
-    assert "a & 8/10 {\\scriptsize 44.3\N{EN DASH}97.5\\%} \\\\" in sheet.tex().splitlines()
+    head, first, second = csv.reader(sheet.csv("Simulated.").splitlines())
+    assert head == ["Name", "Found: count", "Found: of", "Found: low", "Found: high", "Obtained"]
+    assert list(map(float, first[1:-1])) == pytest.approx([8, 10, 0.4439, 0.9748], abs=1e-4)
+    assert second == ["b", "", "", "", "", "Simulated."]
+    assert re.search(r"a & \S+ 8/10 .* 44.3\\mbox{--}97.5\\%}", *sheet.tex("Simulated."))
 
 
 def test_a_users_text_stays_text():
     sheet = Sheet((AWKWARD,), [("[x]",), (AWKWARD,)])
-    assert list(csv.reader(sheet.csv().splitlines())) == [[f"'{AWKWARD}"], ["[x]"], [f"'{AWKWARD}"]]
-    escaped = r"=1+1 \textless{}b\textgreater{}\&\$\textbackslash{}input\{x\}\$ 50\%\_\# \\"
-    assert sheet.tex().splitlines()[2:6] == [escaped, r"\midrule", r"{[}x{]} \\", escaped]
+    first, last = zip(*csv.reader(sheet.csv(AWKWARD).splitlines()), strict=True)
+    assert (first, last[1]) == ((f"'{AWKWARD}", "[x]", f"'{AWKWARD}"), f"'{AWKWARD}")
+    escaped = r"=1+1 \textless{}b\textgreater{}\&\$\textbackslash{}input\{x\}\$ 50\%\_\#"
+    (tex,) = sheet.tex(AWKWARD)
+    assert (tex.count(escaped), tex.count("{[}x{]}")) == (3, 1)
+
+
+def test_each_table_and_figure_says_how_it_was_obtained(published):
+    origin, page = "Simulated: a tiny copy of llama3.2-1b.", (published / "report.html").read_text()
+    assert all(origin in path.read_text() for path in (published / "tables").iterdir())
+    assert page.count(f"<caption>{origin}") == page.count("<table")
+    figures = re.findall('base64,(.*)"', page)
+    assert [origin.encode() in base64.b64decode(svg) for svg in figures] == [True] * 5
+
+
+def test_a_table_too_large_for_a_page_is_divided_and_loses_no_cell():
+    rows = [[f"r{i}", *(f"cell{i}x{j}y" for j in range(30))] for i in range(100)]
+    pages = Sheet(["Row", *map(str, range(30))], rows).tex("Simulated.")
+    assert len(pages) > 4
+    assert sorted(re.findall(r"cell\w+", "".join(pages))) == sorted(c for r in rows for c in r[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("report", ["campaign", "comparison"])
+def test_every_table_and_figure_fits_a_two_column_paper(published, tmp_path, report):
+    """Needs pdflatex and booktabs: Debian's texlive-latex-recommended."""
+    if report == "comparison":
+        folders = [tmp_path / f"{AWKWARD}{i}" for i in range(5)]
+        for folder in folders:
+            shutil.copytree(published, folder)
+        published = tmp_path / "out"
+        assert compare.main([*map(str, folders), "--out", str(published)]) == 0
+    assert overfull_boxes(published, tmp_path) == []
+
+
+def overfull_boxes(out, folder):
+    """Sets a report's files in ``folder``/paper.pdf, each at its own size."""
+    parts = [rf"\input{{{path}}}" for path in sorted(out.glob("tables/*.tex"))]
+    for path in sorted(out.glob("figures/*.pdf")):
+        width = float(re.search(rb"/MediaBox \[ 0 0 (\S+)", path.read_bytes())[1]) / 72
+        assert width in (plots.COLUMN, plots.TEXT)
+        parts.append(rf"\includegraphics{{{path}}}")
+    floats = (rf"\begin{{table*}}[p]\caption{{A}}{x}\end{{table*}}\clearpage" for x in parts)
+    (folder / "paper.tex").write_text(
+        r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}"
+        r"\usepackage[text={6.75in,9in}]{geometry}"
+        rf"\begin{{document}}{''.join(floats)}\end{{document}}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
+    log = subprocess.check_output(command, cwd=folder, text=True, errors="replace")
+    assert f"({len(parts)} pages" in log.replace("\n", "")
+    return re.findall(r"Overfull.*|Float too large.*", log)
+
+
+def test_what_sdcguard_declined_in_older_results_is_set_apart(tmp_path):
+    stored = json.loads(FIXTURES[2].read_text())
+    found = {"corechecker": True, "sdcguard": False}
+    stored["trials"] = [stored["trials"][0] | {"fault": "fp32-only", "detected": found}]
+    stored["trials"][0] |= {"experiment": "onset", "changed": True}
+    (tmp_path / "old.json").write_text(json.dumps(stored))
+    sheets = sheets_of(*Results.load(tmp_path / "old.json").trials)
+    assert sheets["declined"].rows == [("fp32-only", "onset", "sdcguard", 1, summary.rate([1]))]
+    assert sheets["detectors"].rows[0][4].of == 0
 
 
 def test_every_miss_is_listed():
@@ -123,8 +185,11 @@ def test_an_interval_has_its_overhead_where_a_gpu_has_measured_it(tmp_path):
     ("plot", "key", "axis"), [(plots.by_size, "1", 0), (plots.by_fault, "mix", 1)]
 )
 def test_equal_rates_have_their_error_bars_apart(plot, key, axis):
-    (axes,) = plot({name: {key: summary.rate([1, 0])} for name in "abcd"}).axes
-    assert len({bars.get_segments()[0][0][axis] for bars in axes.collections}) == 4
+    panels = plot({name: {key: summary.rate([1, 0])} for name in "abcd"}).axes
+    places = {
+        (axes, bars.get_segments()[0][0][axis]) for axes in panels for bars in axes.collections
+    }
+    assert len(places) == 4
 
 
 def test_campaigns_of_any_version_stand_side_by_side(tmp_path):

@@ -33,6 +33,16 @@ def test_faults_that_changed_nothing_are_counted_apart():
     assert (group.healthy_sm_named.count, group.healthy_sm_named.of) == (1, 3)
 
 
+def test_a_trial_that_a_method_declined_is_no_miss_of_its_own():
+    trials = [trial(), trial(found=False), trial(declined=["sdcguard"])]
+    for each, found in zip(trials, (True, True, False), strict=True):
+        each.detected["sdcguard"] = found
+    (group,) = summary.groups(trials)
+    shares = {name: (each.count, each.of) for name, each in group.detected.items()}
+    assert shares == {"corechecker": (1, 2), "sdcguard": (2, 2)}
+    assert (group.found.count, group.found.of) == (2, 3)
+
+
 def test_a_loss_that_is_not_finite_is_not_averaged_away():
     losses = {"healthy": [1.0, 3.0], "faulty": [1.0, None], "protected": [1.5, 3.5]}
     _, faulty, protected = summary.held_out([trial("training", held_out=losses)])

@@ -9,7 +9,8 @@ import torch
 
 from corechecker.devices import open_device
 from corechecker.devices.simulated.arithmetic import as_bits
-from corechecker.voting import Tally
+from corechecker.devices.simulated.device import SimulatedDevice
+from corechecker.voting import Ruling, Tally
 from eval.campaign import Campaign
 from eval.capture import Captured, Damage, capture, damage, healthy_product
 from eval.fault_models import CATALOGUE, CONTROLS, FAULTS, FaultModel
@@ -17,7 +18,7 @@ from eval.op_faults import OP_FAULTS
 from eval.plan import ERROR_SIZES, INTERVALS, PLANS, Key, plan_for
 from eval.replay import Replayer, Step
 from eval.replay_trials import ReplayTrials
-from eval.rivals import loss_watch, product_rivals
+from eval.rivals import loss_watch, rivals_of
 from eval.trial import Trial
 
 SMS = range(132)
@@ -108,6 +109,8 @@ def test_a_fault_in_fp32_gemms_alone_gets_some_to_strike(campaign):
     trials = [campaign.run(Key("replay", "fp32-only", number)) for number in range(3)]
     assert any(trial.changed for trial in trials)
     assert all(trial.exact and (trial.rightly_named or not trial.changed) for trial in trials)
+    declining = ["sdcguard", "sdcguard-fused", "sdcguard-precise"]
+    assert all(trial.declined == declining * trial.changed for trial in trials)
 
 
 @pytest.mark.parametrize("experiment", ["replay", "onset"])
@@ -198,6 +201,16 @@ def test_one_element_is_one_element(campaign):
     assert (faint.changed, faint.suspected, faint.found) == (False, False, False)
 
 
+@pytest.mark.parametrize(
+    ("size", "failing"), [(1e-6, (False, False)), (9e-4, (False, True)), (1e-1, (True, True))]
+)
+def test_the_row_check_gets_the_fused_products_own_accumulator(size, failing):
+    a, b = torch.randn(2, 1, 2048, 256, generator=torch.manual_seed(0)).bfloat16()  # large tiles
+    trial, replayer = Trial(experiment="element", fault="", number=0), Replayer(SimulatedDevice)
+    replayer.strike(trial, random.Random(1), Captured(a, b.mT, "forward"), kind="offset", size=size)
+    assert (trial.suspected, trial.suspected_by_rows) == failing
+
+
 def test_steps_count_from_the_start_of_the_fault(campaign, monkeypatch):
     monkeypatch.setitem(CATALOGUE, "burst", dataclasses.replace(FAULTS["sign"], steps=range(2, 4)))
     steady, burst = (campaign.run(Key("steps", name, 0)) for name in ("sign", "burst"))
@@ -221,7 +234,15 @@ def test_training_is_ruined_unless_protected(campaign, subject):
     assert trial.detected == {"corechecker": True, "watch": True}
     assert trial.watch_false_alarm is False
     assert trial.exact
+    assert set(trial.courses.values()) == {"applied every update"}
     assert all(map(torch.equal, before, subject.model.parameters()))
+
+
+def test_a_protected_run_that_stops_goes_on_elsewhere_and_loses_no_step(campaign, monkeypatch):
+    monkeypatch.setattr("corechecker.voting.rule_on", lambda b, *_: [Ruling(b, "unresolved")])
+    trial = campaign.run(Key("training", "nan", 0))
+    assert trial.courses["protected"].startswith("stopped, and went on")
+    assert (trial.losses["protected"], trial.exact) == (trial.losses["healthy"], True)
 
 
 @pytest.fixture
@@ -255,8 +276,20 @@ def test_damage_tells_an_error_from_a_tipped_rounding(product):
 )
 def test_rivals(product, error, objecting):
     product.out[0, 3, 5] += error
-    rivals = product_rivals()
-    assert {name for name, objects in rivals.items() if objects(product)} == objecting & set(rivals)
+    assert {name for name, objects in rivals_of(product, None).items() if objects()} == objecting
+
+
+@pytest.mark.parametrize(
+    ("site", "objecting"),
+    [("accumulator", {"sdcguard-precise", "sdcguard-fused"}), ("output", {"sdcguard-precise"})],
+)
+def test_the_precise_modes_see_what_rounding_hides_from_the_default(product, site, objecting):
+    accumulator = product.a.float() @ product.b.float()
+    accumulator[0, 3, 5] += 0.25 * (site == "accumulator")
+    product.out.copy_(accumulator)
+    product.out[0, 3, 5] += 0.25 * (site == "output")
+    rivals = rivals_of(product, accumulator)
+    assert {name for name, objects in rivals.items() if objects()} == objecting
 
 
 def test_loss_watch():

@@ -1,6 +1,6 @@
 """flash-attn's real Python layer. Without its extension and a GPU, this tests the wiring only.
 
-`make test` runs this file once for each version, with that version on PYTHONPATH.
+`make test-matrix` runs this file once for each version, with that version on PYTHONPATH.
 """
 
 import importlib.util

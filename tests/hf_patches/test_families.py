@@ -116,10 +116,8 @@ def test_a_fault_is_repaired_in_each_family(family):
 )
 def test_layers_are_named_in_both_phases(setup, monkeypatch):
     prepare, step = SETUPS[setup]
-    model, calls, conclude = prepare(tiny("qwen3_moe")), [], CheckedStep.conclude
-    monkeypatch.setattr(
-        CheckedStep, "conclude", lambda self, *a: calls.extend(self.calls) or conclude(self, *a)
-    )
+    model, calls, close = prepare(tiny("qwen3_moe")), [], CheckedStep.close
+    monkeypatch.setattr(CheckedStep, "close", lambda self: calls.extend(self.calls) or close(self))
     with corechecker.protect(model) as checker, checker.step():
         step(model)
     assert all(call.module is not None for call in calls)

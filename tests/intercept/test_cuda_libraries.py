@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import corechecker
 from corechecker.faults import Fault, inject
-from corechecker.runtime import step as steps
+from corechecker.runtime import checks
 from tests.intercept.test_tf32 import fp32_precision
 
 pytestmark = pytest.mark.gpu
@@ -64,7 +64,7 @@ def test_an_offloaded_model_gets_twins_on_its_gpu(gpu, nccl):
 
 
 def test_nccls_all_reduce_is_seen_inside_a_checkpoint(gpu, nccl, monkeypatch):
-    monkeypatch.setattr(steps, "reductions_repeat", lambda gpu: False)
+    monkeypatch.setattr(checks, "reductions_repeat", lambda gpu: False)
     model, offsets = nn.Linear(64, 64, device=gpu), iter([0.0, 1.0])
 
     def layer(x):

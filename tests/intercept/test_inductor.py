@@ -1,6 +1,6 @@
 """The products that Inductor generates are counted and checked.
 
-`make test-versions` also runs this with the oldest and the newest libraries.
+`make test-matrix` also runs this with the oldest and the newest libraries.
 """
 
 import os
@@ -11,7 +11,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch._inductor import config
+from torch._inductor import codecache, config
 from torch._inductor.output_code import CompiledFxGraph
 
 import corechecker
@@ -96,7 +96,7 @@ def test_gemms_and_other_kernels_in_triton(tmp_path):
 def region():
     """A compiled function that needs no compiler, and has not run yet."""
     torch.compiler.reset()
-    torch._inductor.codecache.PyCodeCache.cache_clear()
+    codecache.PyCodeCache.cache_clear()
     compiled, x = torch.compile(lambda x: x @ x), torch.ones(4, 4)
     return lambda: compiled(x)
 

@@ -12,12 +12,12 @@ import torch
 import triton
 from torch import nn
 
+from corechecker.datatypes.fault import Fault, arm
+from corechecker.datatypes.gemm import Gemm
 from corechecker.launch.fingerprint import Fingerprinter
 from corechecker.launch.runners import DESCRIPTORS, CompiledRunner, Pointer, resolved
-from corechecker.records.fault import Fault, arm
-from corechecker.records.gemm import Gemm
-from scripts.offline import OfflineDevice, checking_on
-from scripts.stub_cuda import StubDriver
+from tools.offline import OfflineDevice, checking_on
+from tools.stub_cuda import StubDriver
 
 STREAM = 0x1234_5678_9ABC
 driver = StubDriver()
@@ -52,8 +52,8 @@ class ComparingRunner(CompiledRunner):
         return compare
 
     def value_of(self, slot):
-        form = "f" if isinstance(slot.specimen, float) else "q"
-        return struct.unpack_from(form, self.slots, 8 * slot.index)[0]
+        code = "f" if isinstance(slot.example, float) else "q"
+        return struct.unpack_from(code, self.slots, 8 * slot.index)[0]
 
 
 device = OfflineDevice(90, driver)

@@ -13,23 +13,26 @@ import triton
 import triton.language as tl
 from torch import nn
 
+from corechecker.datatypes.fault import UNITS, Fault, arm
+from corechecker.datatypes.gemm import DTYPES, Gemm
+from corechecker.datatypes.probes import OPERATIONS, TileProbe
+from corechecker.datatypes.tiling import Tiling, fused_tilings_for, shared_memory, tilings_for
 from corechecker.diagnostics.probe_values import draw
 from corechecker.diagnostics.probers import prober_for
 from corechecker.kernels import probes
 from corechecker.kernels.blocks import sm_ids_kernel
 from corechecker.launch import plan
 from corechecker.launch.fingerprint import Fingerprinter
-from corechecker.records.fault import UNITS, Fault, arm
-from corechecker.records.gemm import DTYPES, Gemm
-from corechecker.records.probes import OPERATIONS, TileProbe
-from corechecker.records.tiling import Tiling, fused_tilings_for, shared_memory, tilings_for
-from scripts import offline
 from scripts.added_work import added_work
-from scripts.offline import Binary, OfflineDevice, checking_on, expect_flaws, flaws
+from tools import machine_code
+from tools.machine_code import Binary, expect_flaws, flaws
+from tools.offline import OfflineDevice, checking_on
+
+pytestmark = pytest.mark.kernels
 
 ROOT = Path(__file__).parents[2]
 CAPABILITIES = [80, 90, 100]
-FORMS = ["plain", "addend", "rows", "depth"]
+KINDS = ["plain", "addend", "rows", "depth"]
 KERNELS = ["encode_kernel", "expect_kernel", "product_kernel", "replay_kernel"]
 MATRIX_INSTRUCTION = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}
 TABLE = [
@@ -40,19 +43,31 @@ TABLE = [
 ]
 
 
-def is_in_ci(capability, precision, name, form, injecting):
+def on_hopper(target):
+    """Under the oldest Triton, CI compiles for sm_90 alone."""
+    return [pytest.mark.oldest_triton] * (target == 90)
+
+
+TARGETS = [pytest.param(target, marks=on_hopper(target)) for target in CAPABILITIES]
+
+
+def marks_of(capability, precision, name, kind, injecting):
     """Each takes seconds. fp16 has the tilings of bf16, and the compile report has all of both."""
     if capability == 90:
-        return precision != "fp16" or name == "large"
-    return form == "plain" and (precision, name) in {("bf16", "large"), ("tf32", "small")}
+        in_ci = precision != "fp16" or name == "large"
+    else:
+        in_ci = kind == "plain" and (precision, name) in {("bf16", "large"), ("tf32", "small")}
+    if not in_ci:
+        return [pytest.mark.slow]
+    return [] if precision == "fp16" or name == "medium" else on_hopper(capability)
 
 
 def pytest_generate_tests(metafunc):
-    """Every entry of the table is compiled, and every form and injection on each architecture."""
-    if "form" not in metafunc.fixturenames:
+    """Every entry of the table is compiled, and every kind and injection on each architecture."""
+    if "kind" not in metafunc.fixturenames:
         return
     if metafunc.config.option.all_variants:
-        cases = [(*e, f, i) for e, f, i in itertools.product(TABLE, FORMS, [False, True])]
+        cases = [(*e, f, i) for e, f, i in itertools.product(TABLE, KINDS, [False, True])]
     else:
         cases = [(*entry, "plain", False) for entry in TABLE]
         for capability in CAPABILITIES:
@@ -61,22 +76,22 @@ def pytest_generate_tests(metafunc):
                 (capability, "tf32", "small", "depth", False),
                 (capability, "bf16", "small", "addend", True),
             ]
-        cases = [c if is_in_ci(*c) else pytest.param(*c, marks=pytest.mark.slow) for c in cases]
-    metafunc.parametrize(("capability", "precision", "name", "form", "injecting"), cases)
+        cases = [pytest.param(*case, marks=marks_of(*case)) for case in cases]
+    metafunc.parametrize(("capability", "precision", "name", "kind", "injecting"), cases)
 
 
-def sample(precision, form, size=512):
-    groups = 1 if size == 1 or form in ("plain", "addend") else 2
+def sample(precision, kind, size=512):
+    groups = 1 if size == 1 or kind in ("plain", "addend") else 2
     a = torch.empty(groups, size, size, dtype=DTYPES[precision])
-    ragged = form in ("rows", "depth")
+    ragged = kind in ("rows", "depth")
     return Gemm(
-        a=a.mT if form == "depth" else a,
-        b=a if form == "depth" else a.mT,
+        a=a.mT if kind == "depth" else a,
+        b=a if kind == "depth" else a.mT,
         out=a,
         precision=precision,
-        addend=a[0, 0].expand_as(a) if form == "addend" else None,
-        alpha=2 if form == "addend" else 1,
-        ragged=form if ragged else "none",
+        addend=a[0, 0].expand_as(a) if kind == "addend" else None,
+        alpha=2 if kind == "addend" else 1,
+        ragged=kind if ragged else "none",
         offsets=torch.zeros(groups, dtype=torch.int32) if ragged else None,
     )
 
@@ -94,8 +109,8 @@ def launch(capability, gemm, name="small", injecting=False):
     return device.launched
 
 
-def test_variant(capability, precision, name, form, injecting):
-    launched = launch(capability, sample(precision, form), name, injecting)
+def test_variant(capability, precision, name, kind, injecting):
+    launched = launch(capability, sample(precision, kind), name, injecting)
     assert not any(binary.leaves_register_operand_in_flight() for binary in launched)
     for binary in launched if capability >= 90 else ():  # it may start before the last has ended
         assert re.search(r"ACQBULK|LDG|STG|ATOM(?!S)|UTMA", binary.sass)[0] == "ACQBULK"
@@ -103,7 +118,7 @@ def test_variant(capability, precision, name, form, injecting):
     assert ("FFMA" if precision == "fp32" else MATRIX_INSTRUCTION[capability]) in product.sass
     reads_of_the_sm = product.sass.count("SR_VIRTUALSMID") + product.sass.count("SR_VIRTID")
     assert reads_of_the_sm >= 2  # before a tile and after it
-    by_tma = capability >= 90 and precision in ("bf16", "fp16") and form in ("plain", "addend")
+    by_tma = capability >= 90 and precision in ("bf16", "fp16") and kind in ("plain", "addend")
     assert ("UTMALDG" in product.sass) == by_tma
 
 
@@ -135,7 +150,7 @@ def test_the_product_and_the_replay_fuse_no_multiply_with_an_add():
     assert all(b.sass.count("FFMA") < elements_of_a_thread for b in launch(90, gemm)[2:])
 
 
-@pytest.mark.parametrize("target", CAPABILITIES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_sm_ids(target):
     device = OfflineDevice(target)
     with device.current():
@@ -156,7 +171,7 @@ def test_fifty_sequence_lengths_need_only_the_kernels_of_two_tilings(target):
             x = torch.empty(length, 2048, dtype=torch.bfloat16, requires_grad=True)
             torch.autograd.grad(nn.functional.linear(x, weight), (x, weight), torch.empty_like(x))
             compiled.append(len({id(binary) for binary in device.launched}))
-    assert compiled[0] == (6 if target == 90 else 10)
+    assert compiled[0] == (4 if target == 90 else 10)  # on Hopper, one replay serves all three
     assert compiled[-1] <= 2 * compiled[0]
 
 
@@ -170,8 +185,8 @@ def test_a_linear_layers_gemm_adds_one_launch_and_few_bytes():
 def product_of(tiling):
     device, gemm = OfflineDevice(90), sample("bf16", "plain")
     with device.current():
-        jobs = device.launcher.jobs(gemm, device.launcher.form_of(gemm, tiling).plan)
-        (kernel,) = device.launcher.runner.compile(jobs[-2:-1])
+        variants = device.launcher.variants(gemm, tiling)
+        (kernel,) = device.launcher.runner.compile(variants[-2:-1])
     return Binary(kernel.name, kernel.metadata.shared, kernel.asm["cubin"])
 
 
@@ -187,11 +202,12 @@ def test_the_compile_report_finds_each_flaw():
     assert "spills" in flaws_of(Tiling(128, 256, 32, 4, 2, 1))
 
 
+@pytest.mark.oldest_triton
 def test_the_fused_product_keeps_its_bounds(monkeypatch):
     product = product_of(large := fused_tilings_for(90, "bf16")["large"])
     assert flaws(product, large) == []
     assert product.between_tiles()[0] > 128 + 64 + 64  # its sums, conversions and their checks
-    monkeypatch.setattr(offline, "MOST_BETWEEN_TILES", (300, 2))
+    monkeypatch.setattr(machine_code, "MOST_BETWEEN_TILES", (300, 2))
     assert flaws(product, large) == [
         "over 300 instructions between tiles",
         "over 2 barriers between tiles",
@@ -266,7 +282,7 @@ ALIKE_EVERYWHERE = ("fp32", "fp64", "integer", "special", "shuffle")
 @pytest.mark.parametrize(
     ("target", "unit"),
     [
-        pytest.param(t, u, marks=[pytest.mark.slow] if t != 90 and u in ALIKE_EVERYWHERE else [])
+        pytest.param(t, u, marks=on_hopper(t) or [pytest.mark.slow] * (u in ALIKE_EVERYWHERE))
         for t, u in itertools.product(CAPABILITIES, UNITS)
     ],
 )
@@ -286,7 +302,7 @@ def test_each_probe_uses_its_unit(target, unit):
     ("target", "unit", "rows"),
     [
         (80, "tf32", 1),
-        (90, "bf16", 9),
+        pytest.param(90, "bf16", 9, marks=on_hopper(90)),
         (100, "fp16", 9),
         *(
             pytest.param(*case, 128, marks=pytest.mark.slow)
@@ -301,7 +317,7 @@ def test_a_captured_tile_is_replayed_on_the_units_of_the_product(target, unit, r
     assert re.search(r"fma\.rn\.f32" if unit == "fp32" else instructions_of(unit, target)[0], ptx)
 
 
-@pytest.mark.parametrize("target", CAPABILITIES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_fingerprints_of_any_size_need_few_variants_and_contiguous_ones_load_wide(target):
     device = OfflineDevice(target)
     with device.current():
@@ -313,6 +329,7 @@ def test_fingerprints_of_any_size_need_few_variants_and_contiguous_ones_load_wid
     assert "LDG.E.128" in flat.sass
 
 
+@pytest.mark.other_tritons
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stub must not meet a real driver")
 def test_the_driver_gets_the_same_bytes_as_from_tritons_launcher():
     subprocess.run([sys.executable, "-m", "tests.kernels.stub_launch"], cwd=ROOT, check=True)

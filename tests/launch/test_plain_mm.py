@@ -18,7 +18,7 @@ from corechecker.devices import base
 from corechecker.diagnostics.evidence import Collector
 from corechecker.launch import arguments, runners
 from corechecker.runtime.router import ROUTER
-from scripts.offline import IdleRunner, OfflineDevice, checking_on
+from tools.offline import IdleRunner, OfflineDevice, checking_on
 
 
 class Recorder(IdleRunner):
@@ -53,8 +53,8 @@ def half(*shape):
 def test_both_paths_launch_the_same_and_name_the_same_layers(device):
     model = nn.Sequential(*(nn.Linear(2048, 2048, False, dtype=torch.bfloat16) for _ in range(2)))
     x, runs = half(1024, 2048).requires_grad_(), []
-    for known_mm in (lambda a, b, form=None: None, None):
-        device.launcher.forget_forms()
+    for known_mm in (lambda a, b, bound=None: None, None):
+        device.launcher.forget_bound()
         vars(device.launcher).pop("known_mm", None)
         if known_mm:
             device.launcher.known_mm = known_mm
@@ -142,8 +142,10 @@ def test_a_failed_compilation_spoils_no_later_one():
     compile_all = device.launcher.runner.compile
     with device.current():
         with pytest.raises(triton.CompilationError):
-            compile_all([runners.Job(broken_kernel, (x, fails), {}) for fails in (True, False)])
-        assert compile_all([runners.Job(broken_kernel, (x, False), {})])[0].asm["cubin"]
+            compile_all(
+                [runners.KernelVariant(broken_kernel, (x, fails), {}) for fails in (True, False)]
+            )
+        assert compile_all([runners.KernelVariant(broken_kernel, (x, False), {})])[0].asm["cubin"]
         broken_kernel[(1,)](torch.zeros(1), False)  # a user's own, in the usual way
     assert gc.isenabled()
 
@@ -165,7 +167,7 @@ def test_garbage_with_finalizers_does_not_break_the_threads_that_compile(monkeyp
             ast.parse(inspect.getsource(runners))
         return None
 
-    def compile_in_threads(jobs):
+    def compile_in_threads(variants):
         with ThreadPoolExecutor(3) as threads:
             list(threads.map(parse_often, range(3)))
         return []
@@ -175,10 +177,10 @@ def test_garbage_with_finalizers_does_not_break_the_threads_that_compile(monkeyp
 
 
 def test_a_fused_kernel_that_does_not_compile_is_given_up(device, monkeypatch, caplog):
-    def compile_all(jobs):
-        if any("fused" in job.kernel.__name__ for job in jobs):
+    def compile_all(variants):
+        if any("fused" in variant.kernel.__name__ for variant in variants):
             raise TypeError("a newer Gluon")
-        return [job.kernel for job in jobs]
+        return [variant.kernel for variant in variants]
 
     monkeypatch.setattr(base, "_said", set())
     device.launcher.runner.compile = compile_all

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, rerun_state_machine
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region, layers
@@ -182,6 +182,36 @@ def pretrained(fault):
     assert updated == [bits_of(training)]
     corechecker.protect(training.model[0]).close()  # no other is open
     return raised, protection.checker.report()
+
+
+def under_the_rerun_machine(faults, bad, fatal):
+    """Megatron-LM's ``train_step`` around the real machine. Step 2 has the faults or bad data."""
+    training, args = set_up("tp2 pp2"), types.SimpleNamespace(curr_iteration=0)
+    loop, exits = types.ModuleType("megatron.training.training"), []
+    machine = rerun_state_machine.RerunStateMachine(
+        mode=rerun_state_machine.RerunMode.VALIDATE_RESULTS
+    )
+
+    def train_step(model, optimizer, iteration):
+        while machine.should_run_forward_backward(None):
+            loss = training.forward_backward(batches(iteration)) * (bad if iteration == 2 else 1)
+            machine.validate_result(loss, lambda x: not x < 100, "loss", fatal=fatal)
+        _, leaves, status = machine.should_checkpoint_and_exit()
+        exits.append(status) if leaves else optimizer.step()
+
+    vars(loop).update(train=print, train_step=train_step, get_args=lambda: args)
+    should_run = type(machine).should_run_forward_backward
+    with (
+        mock.patch.object(rerun_state_machine.logger, "disabled", True),
+        warnings.catch_warnings(action="ignore"),
+        importable(loop),
+        ProtectedPretrain(every=100) as protection,
+    ):
+        for iteration in range(3):
+            with inject(*faults) if faults and iteration == 2 else contextlib.nullcontext():
+                loop.train_step(training.model, training.optimizer, iteration)
+    assert type(machine).should_run_forward_backward is should_run
+    return protection.checker.report(), exits, bits_of(training)
 
 
 def logits(config, folder, sizes, ids):

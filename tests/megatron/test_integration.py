@@ -60,6 +60,21 @@ def test_pretrain_gets_one_verdict_for_each_iteration_before_its_update(on_four)
         assert (report.steps_checked, report.last_clean_step) == (2, 7)
 
 
+def test_megatrons_own_rerun_is_checked_and_counted(on_four):
+    def outcomes(*job):
+        runs = on_four("under_the_rerun_machine", *job)
+        assert not any(report.findings for report, _, _ in runs)
+        (counts,) = {(r.steps_checked, r.steps_rerun, r.steps_recovered, *e) for r, e, _ in runs}
+        return counts, [bits for _, _, bits in runs]
+
+    nan = Fault(op="silu", kind="nan", strikes=1, rank=1)
+    counts, healthy = outcomes([], 1, False)
+    assert counts == (1, 0, 0)
+    assert outcomes([nan], 1, False) == ((2, 1, 1), healthy)
+    assert outcomes([], 100, False) == ((2, 1, 0), healthy)
+    assert outcomes([nan], 1, True)[0] == (2, 1, 1, 17)  # Megatron's status for a transient error
+
+
 def test_the_recompute_check_sees_megatrons_checkpoints(on_four):
     fault = Fault(op="saved", site="output", bit=3, rank=3, strikes=1)
     for run in on_four("trained", "recompute", 1, [fault], CONTINUE):

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from corechecker import CorruptionError
+from corechecker import CorruptionError, policy
 from corechecker.faults import Fault, inject
-from corechecker.recovery import discovery
+from corechecker.recovery.inspection import discovery
 
 BATCH = 96
 FAULT = Fault(sm=17, bit=28)
@@ -96,7 +96,8 @@ def assert_same(one, other):
 def trusts(folder):
     """Oldest first."""
     return [
-        (each.contents.step, each.trust) for each in reversed(discovery.list_checkpoints(folder))
+        (each.contents.step, policy.trust(each))
+        for each in reversed(discovery.list_checkpoints(folder))
     ]
 
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from corechecker.recovery import Checkpoints, markers, notes
+from corechecker.record import manifest, markers
+from corechecker.recovery import Checkpoints
 from corechecker.reporting.messages import scan_command
-from scripts import digest_cost
 from tests.recovery.support import Job, command, flip, trusts
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recover.py"
@@ -25,7 +25,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "recover.py"
 # The same torchrun, whose ranks are forked with torch imported: that is most of their time.
 FORKING = [
     "-c",
-    "import gc, torch._dynamo, torch.distributed.fsdp, torch.distributed.run as run, "
+    "import gc, torch._inductor.compile_fx, torch.distributed.fsdp, torch.distributed.run as run, "
     "corechecker.recovery; gc.freeze(); run.main()",
     "--run-path",
     "--start-method=fork",
@@ -136,15 +136,21 @@ def test_healthy_gpus_go_by_uuid(tmp_path, monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda i: SimpleNamespace(uuid="abc"[i], name="H100")
     )
-    note = tmp_path / notes.PATTERN.replace("*", "0")
-    notes.Note(devices={"GPU-b": [17], "GPU-z": []}, suspect_after=None).write(note)
+    note = tmp_path / manifest.NOTES.replace("*", "0")
+    note.write_bytes(
+        manifest.FindingNote(devices={"GPU-b": [17], "GPU-z": []}, suspect_after=None).encode()
+    )
     status, out, errors = command("devices", "--healthy", tmp_path)
     assert (status, out) == (0, "GPU-a,GPU-c\n")
     assert "GPU-b: SM 17 convicted" in errors
     assert "GPU-z is not visible here" in errors
     assert command("devices", tmp_path)[0] == 1
     assert "unknown" in command("devices")[1]
-    notes.Note(devices={f"GPU-{each}": [] for each in "abc"}, suspect_after=None).write(note)
+    note.write_bytes(
+        manifest.FindingNote(
+            devices={f"GPU-{each}": [] for each in "abc"}, suspect_after=None
+        ).encode()
+    )
     assert command("devices", "--healthy", tmp_path)[:2] == (1, "")
 
 
@@ -152,8 +158,8 @@ def test_a_mig_instance_is_given_to_cuda_as_one(tmp_path, monkeypatch):
     instance = SimpleNamespace(uuid="a", name="NVIDIA H100 80GB HBM3 MIG 1g.10gb")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: instance)
-    note = tmp_path / notes.PATTERN.replace("*", "0")
-    notes.Note(devices={"GPU-z": []}, suspect_after=None).write(note)
+    note = tmp_path / manifest.NOTES.replace("*", "0")
+    note.write_bytes(manifest.FindingNote(devices={"GPU-z": []}, suspect_after=None).encode())
     assert command("devices", "--healthy", tmp_path)[:2] == (0, "MIG-a\n")
     assert scan_command("GPU-a") == "CUDA_VISIBLE_DEVICES=MIG-a corechecker scan"
 
@@ -174,18 +180,12 @@ def test_no_value_is_printed_without_a_sound_source(tmp_path):
     saved = Job().save(Checkpoints(tmp_path / "unwatched"))
     markers.mark_suspect(shutil.copytree(saved, tmp_path / "moved" / "one"), "a finding")
     (tmp_path / "torn").mkdir()
-    (tmp_path / "torn" / notes.PATTERN.replace("*", "0")).write_text("{")
+    (tmp_path / "torn" / manifest.NOTES.replace("*", "0")).write_text("{")
     (tmp_path / "scan.json").write_text('{"format": "corechecker-scan", "version": 1, "verd')
     for sources in ([], [tmp_path / "nowhere"], *([path] for path in tmp_path.iterdir())):
         status, out, errors = command("devices", "--healthy", "--simulated", 2, *sources)
         assert (status, out) == (2, ""), sources
         assert "Traceback" not in errors
-
-
-def test_the_benchmark_runs(tmp_path):
-    (row,) = digest_cost.measure(tmp_path, [1], repeats=1)
-    assert row["megabytes"] == pytest.approx(1, rel=0.3)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["~no-such-user/x", "x" * 300])

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import corechecker
-from corechecker.recovery import Checkpoints, SaveError, files
+from corechecker.recovery import Checkpoints, SaveError, digests
 from tests.processes import on_ranks
 from tests.recovery.support import Job, assert_same, network, trusts
 
@@ -107,7 +107,7 @@ def fail_on_rank_one(folder):
         job.save(checkpoints, step=dist.get_rank())
     assert trusts(folder) == [(1, "unknown")]
     if dist.get_rank() == 1:
-        files.DigestingFileSystem.create_stream = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        digests.DigestingFileSystem.create_stream = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(RuntimeError):
         job.save(checkpoints, step=2)
     return True

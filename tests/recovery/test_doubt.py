@@ -14,17 +14,19 @@ from safetensors.torch import save_file
 from torch import nn
 
 import corechecker
+from corechecker import policy
 from corechecker.faults import inject
 from corechecker.formats import Format
-from corechecker.recovery import Checkpoints, ResumeError, manifest, markers, stored
-from corechecker.recovery.manifest import Manifest
+from corechecker.record import manifest, markers
+from corechecker.record.manifest import Manifest
+from corechecker.recovery import Checkpoints, ResumeError
 from tests.recovery.support import BATCH, FAULT, Job, command, network, trusts
 from tests.recovery.test_trust import run
 
 
 def trust_after_a_step(job, checkpoints):
     with corechecker.protect(job.model) as checker:
-        return Manifest.read(run(job, checker, checkpoints, 1)).record.trust
+        return policy.trust_at_save(Manifest.read(run(job, checker, checkpoints, 1)).record)
 
 
 def reset(model):
@@ -160,7 +162,10 @@ def test_a_run_on_a_convicted_gpu_is_warned_once(tmp_path, caplog):
         checker = corechecker.protect(job.model, run_dir=tmp_path, on_fault="continue")
         with checker, inject(FAULT) if faulty else contextlib.nullcontext():
             job.train(2, checker)
-        assert caplog.text.count("an earlier run convicted SM 17 of simulated-0") == warned
+        assert (
+            caplog.text.count("an earlier run condemned simulated-0 (SM 17 convicted, in ")
+            == warned
+        )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -184,7 +189,9 @@ def test_a_step_with_non_finite_operands_vouches_for_no_checkpoint(tmp_path):
         run(job, checker, checkpoints, 1)
         with checker.step():
             job.model(torch.full((4, 16), math.nan))
-        assert Manifest.read(job.save(checkpoints, step=2)).record.trust == "sampled"
+        assert (
+            policy.trust_at_save(Manifest.read(job.save(checkpoints, step=2)).record) == "sampled"
+        )
         job.fail(checker)
     assert trusts(tmp_path) == [(1, "suspect"), (2, "suspect")]
 
@@ -195,7 +202,7 @@ def as_version_1(folder):
         del fields[name]
     for name in ("non_finite", "steps_partly_checked"):
         del fields["record"][name]
-    stored.write(folder / manifest.NAME, Format("corechecker-manifest", 1), fields)
+    (folder / manifest.NAME).write_bytes(manifest.encode(Format("corechecker-manifest", 1), fields))
 
 
 @pytest.mark.parametrize(("value", "version"), [(math.nan, 2), (-math.inf, 2), (math.nan, 1)])

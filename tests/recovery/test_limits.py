@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from corechecker import formats
-from corechecker.recovery import Checkpoints, external, manifest, markers, notes, pickles, stored
-from corechecker.recovery.manifest import Contents
+from corechecker.record import manifest, markers
+from corechecker.record.manifest import Contents
+from corechecker.recovery import Checkpoints
+from corechecker.recovery.inspection import external, pickles
 from tests.recovery.support import Job, command, trusts
 
 
@@ -77,7 +79,7 @@ def test_a_checkpoints_file_past_the_limits_is_refused(tmp_path, name, make, mes
 
 
 @pytest.mark.usefixtures("_capped")
-@pytest.mark.parametrize("name", [notes.PATTERN.replace("*", "0"), "scan.json"])
+@pytest.mark.parametrize("name", [manifest.NOTES.replace("*", "0"), "scan.json"])
 def test_a_note_or_a_scan_past_the_limits_is_refused(tmp_path, name):
     (tmp_path / name).write_text('{"format": "corechecker-scan", ')
     huge(tmp_path / name)
@@ -100,10 +102,15 @@ def test_a_config_that_no_resume_could_read_is_not_saved(tmp_path):
 
 @pytest.mark.parametrize("keep", [None, 100])
 def test_a_save_does_not_read_the_other_manifests_again(tmp_path, monkeypatch, keep):
-    job, checkpoints, read, names = Job(), Checkpoints(tmp_path, keep=keep), stored.read, []
+    job, checkpoints, read, names = (
+        Job(),
+        Checkpoints(tmp_path, keep=keep),
+        manifest.Manifest.read,
+        [],
+    )
     for step in range(5):
         job.save(checkpoints, step=step)
-    monkeypatch.setattr(stored, "read", lambda p, f: names.append(p.parent.name) or read(p, f))
+    monkeypatch.setattr(manifest.Manifest, "read", lambda p: names.append(p.name) or read(p))
     newest = job.save(checkpoints, step=5)
     assert set(names) <= {newest.name}
 

@@ -126,7 +126,7 @@ def test_layouts_change_and_what_cannot_is_refused(tmp_path):
     assert command("checkpoints", dense, "--world-size", 8, "--tp", 4, "--pp", 1)[0] == 0
     status, out, _ = command("checkpoints", dense, "--world-size", 6, "--pp", 3)
     assert status == 2
-    assert "2 layers cannot be shared evenly at PP=3. The nearest PP that fits is 2" in out
+    assert "2 layers cannot be split evenly at PP=3. The nearest PP that fits is 2" in out
     _, out, _ = command("checkpoints", tmp_path / "theirs", "--tp", 4)
     assert "would not work: its optimizer is in Megatron's dp_reshardable format" in out
     (row,) = json.loads(command("checkpoints", tmp_path / "theirs", "--json")[1])["checkpoints"]

@@ -14,8 +14,10 @@ import transformers
 from hypothesis import strategies
 from torch import nn
 
-from corechecker.recovery import Checkpoints, ResumeError, Start, fit, manifest, notes
-from corechecker.recovery.manifest import Contents, Manifest
+from corechecker import policy
+from corechecker.record import manifest
+from corechecker.record.manifest import Contents, Manifest
+from corechecker.recovery import Checkpoints, ResumeError, Start, fit
 from tests.recovery.support import BATCH, Job, assert_same, flip, network, trusts
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -234,13 +236,17 @@ def test_a_newer_format_is_neither_pruned_nor_taken_for_nothing(tmp_path):
 def test_each_version_of_the_formats_opens(tmp_path):
     shutil.copy(FIXTURES / "manifest-v1.json", tmp_path / manifest.NAME)
     read = Manifest.read(tmp_path)
-    assert (read.contents.step, read.contents.samples, read.record.trust) == (12, 288, "sampled")
+    assert (read.contents.step, read.contents.samples, policy.trust_at_save(read.record)) == (
+        12,
+        288,
+        "sampled",
+    )
     assert read.contents.topology == {"world_size": 3, "data_parallel": 3}
     assert (read.record.non_finite, read.record.steps_partly_checked) == (None, 0)
     shutil.copy(FIXTURES / "manifest-v2.json", tmp_path / manifest.NAME)
     record = Manifest.read(tmp_path).record
-    assert (record.trust, record.non_finite) == ("suspect", ["2.bias"])
-    note = notes.Note.read(FIXTURES / "finding-note-v1.json")
+    assert (policy.trust_at_save(record), record.non_finite) == ("suspect", ["2.bias"])
+    note = manifest.FindingNote.read(FIXTURES / "finding-note-v1.json")
     assert (list(note.devices), note.suspect_after) == (["simulated-2"], 4)
 
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import corechecker
-from corechecker.recovery import Checkpoints, ResumeError, collective, files
+from corechecker.recovery import Checkpoints, ResumeError, collective, digests
 from tests.processes import on_ranks
 from tests.recovery.support import BATCH, Job, assert_same, flip, network, trusts
 
@@ -91,8 +91,8 @@ def on_three(folder):
         newest = job.save(checkpoints, extra={"loader": Position(rank)})
     if rank == 0:
         flip(newest / "__2_0.distcp")
-    read, digest, position = [], files.digest, Position(None)
-    files.digest = lambda path: read.append(path) or digest(path)
+    read, digest, position = [], digests.digest, Position(None)
+    digests.digest = lambda path: read.append(path) or digest(path)
     torch.manual_seed(7)
     start = job.resume(checkpoints, extra={"loader": position})
     assert (start.step, position.at) == (1, rank)

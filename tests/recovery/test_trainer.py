@@ -12,11 +12,12 @@ import pytest
 import torch
 import transformers
 
-from corechecker import CorruptionError
+from corechecker import CorruptionError, policy
 from corechecker.faults import inject
 from corechecker.hf_patches import CoreCheckerCallback
-from corechecker.recovery import ResumeError, external, manifest, markers
-from corechecker.recovery.manifest import Manifest
+from corechecker.record import manifest, markers
+from corechecker.record.manifest import Manifest
+from corechecker.recovery import ResumeError
 from tests.hf_patches.test_callback import After
 from tests.models import same_weights, tiny, tokens
 from tests.processes import on_ranks
@@ -129,7 +130,7 @@ def test_checkpoints_from_before_the_callback_are_listed_and_resumed(tmp_path):
 
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
     trainer_in(tmp_path, CoreCheckerCallback(), **options).train(resume_from_checkpoint=True)
-    assert Manifest.read(tmp_path / "checkpoint-2").record.trust == "sampled"
+    assert policy.trust_at_save(Manifest.read(tmp_path / "checkpoint-2").record) == "sampled"
 
 
 def on_two(folder):
@@ -218,7 +219,7 @@ def test_naming_a_suspect_checkpoint_leads_to_the_good_one_or_to_the_option(stop
         trainer_in(stopped, CoreCheckerCallback()).train(last)
     trainer_in(stopped, CoreCheckerCallback(allow_suspect=True)).train(last)
     record = Manifest.read(stopped / "checkpoint-4").record
-    assert (record.trust, record.from_suspect) == ("sampled", True)
+    assert (policy.trust_at_save(record), record.from_suspect) == ("sampled", True)
 
 
 def test_start_afresh_serves_the_first_run_and_the_later_ones(tmp_path):
@@ -288,7 +289,7 @@ def test_a_save_on_sigterm_gets_a_true_manifest(tmp_path, event, step):
     row = json.loads(out)["checkpoints"][0]
     assert (status, row["step"], row["trust"], row["integrity"]) == (0, step, "checked", "whole")
     (Path(row["path"]) / manifest.NAME).unlink()  # as if killed before the Trainer had finished
-    (Path(row["path"]) / external.TRAINER_UNFINISHED).touch()
+    (Path(row["path"]) / markers.TRAINER_UNFINISHED).touch()
     assert "SIGTERM did not finish" in command("checkpoints", tmp_path)[1]
 
 

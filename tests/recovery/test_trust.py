@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import corechecker
+from corechecker import policy
 from corechecker.faults import inject
-from corechecker.recovery import Checkpoints, ResumeError, files, markers
-from corechecker.recovery.manifest import Manifest
+from corechecker.record import markers
+from corechecker.record.manifest import Manifest
+from corechecker.recovery import Checkpoints, ResumeError, digests
 from tests.recovery.support import FAULT, Job, assert_same, flip, trusts
 
 
@@ -30,7 +32,11 @@ def test_the_checker_is_found_whichever_was_made_first(tmp_path, made, every, tr
         checkpoints = Checkpoints(tmp_path) if made == "during" else checkpoints
         job.train(2, checker)
         record = Manifest.read(job.save(checkpoints or Checkpoints(tmp_path))).record
-    assert (record.trust, record.steps, record.steps_checked) == (trust, 2, 2 // every)
+    assert (policy.trust_at_save(record), record.steps, record.steps_checked) == (
+        trust,
+        2,
+        2 // every,
+    )
     assert record.steps_since_clean_check == every - 1
 
 
@@ -117,18 +123,18 @@ def test_a_suspect_checkpoint_is_taken_only_on_request_and_that_is_recorded(tmp_
     assert job.resume(checkpoints, allow_suspect=True).trust == "suspect"
     with corechecker.protect(job.model) as checker:
         record = Manifest.read(run(job, checker, checkpoints, 1)).record
-    assert (record.trust, record.from_suspect) == ("sampled", True)
+    assert (policy.trust_at_save(record), record.from_suspect) == ("sampled", True)
 
 
 def test_an_asynchronous_save_keeps_its_moment_and_a_finding_overtakes_it(tmp_path, monkeypatch):
     job, checkpoints, go = Job(), Checkpoints(tmp_path), threading.Event()
-    create = files.DigestingFileSystem.create_stream
+    create = digests.DigestingFileSystem.create_stream
 
     def held(system, path, mode):
         assert path.suffix != ".distcp" or go.wait(60)
         return create(system, path, mode)
 
-    monkeypatch.setattr(files.DigestingFileSystem, "create_stream", held)
+    monkeypatch.setattr(digests.DigestingFileSystem, "create_stream", held)
     with corechecker.protect(job.model, every=3) as checker:
         job.train(2, checker)
         state, path = job.state(), job.save(checkpoints, asynchronous=True)

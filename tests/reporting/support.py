@@ -1,4 +1,4 @@
-"""Small real runs, and made-up step results for what takes a cluster."""
+"""Small real runs, and made-up verdicts for what takes a cluster."""
 
 import json
 
@@ -8,8 +8,8 @@ from torch import nn
 import corechecker
 from corechecker import Finding, Report
 from corechecker.faults import Fault, inject
-from corechecker.records.findings import count
-from corechecker.runtime.result import StepResult
+from corechecker.record.findings import count
+from corechecker.runtime.verdict import Verdict
 
 FAULT = Fault(sm=17, bit=28)
 
@@ -50,9 +50,11 @@ def finding(**fields):
     return Finding(**usual | fields)
 
 
-def step_result(*findings, **fields):
-    counts = {"steps": 1, "steps_checked": 1, "gemms_checked": 1, "tiles_replayed": 0}
-    report = Report(findings=[], faulty_sms={}, unchecked={}, simulated=False, **counts)
-    usual = {"step": 7, "checked": True, "findings": findings, "own": findings, "run": "r"}
-    usual |= {"totals": count(findings), "total": len(findings), "report": lambda: report}
-    return StepResult(**usual | fields)
+COUNTS = {"steps": 1, "steps_checked": 1, "gemms_checked": 1, "tiles_replayed": 0}
+REPORT = Report(findings=[], faulty_sms={}, unchecked={}, simulated=False, **COUNTS)
+
+
+def verdict(*findings, **fields):
+    usual = {"step": 7, "checked": True, "findings": findings, "own_findings": findings, "run": "r"}
+    usual |= {"totals": count(findings), "total": len(findings), "report": REPORT}
+    return Verdict(**usual | fields)

@@ -19,10 +19,9 @@ import torch.distributed as dist
 import corechecker
 from corechecker import cli
 from corechecker.faults import Fault
+from corechecker.record.timeline import MOST_SPANS, Timeline
 from corechecker.reporting import page
 from corechecker.reporting.summary import summarise
-from corechecker.reporting.timeline import MOST_SPANS, Timeline
-from scripts import report_bench
 from tests.processes import on_ranks
 from tests.reporting.support import FAULT, events, log_in, run, small_model, step
 
@@ -58,11 +57,16 @@ def faulty(tmp_path_factory):
     return folder, run(folder, steps=6, faulty=[4], every=2, name="[red]up\x1b[2J")
 
 
+def checks_of(out):
+    """What follows the outcome."""
+    return out.split("\n\nWhat the checks found\n")[1]
+
+
 def test_a_clean_run_says_how_much_was_checked_and_that_it_was_simulated(report, healthy):
     status, out, _ = report(healthy)
     assert status == 0
     headline = "CLEAN. No finding, with 2 of 4 steps checked. 1 step followed the last check."
-    assert out.startswith(f"{headline}\nThe GPU was simulated")
+    assert checks_of(out).startswith(f"{headline}\nThe GPU was simulated")
     (only,) = report(healthy, "--json")[1]["runs"]
     assert [span["checked"] for span in only["timeline"]] == [1, 0, 1, 0]
 
@@ -70,7 +74,8 @@ def test_a_clean_run_says_how_much_was_checked_and_that_it_was_simulated(report,
 def test_corruption_comes_first_with_names_as_text(report, healthy, faulty):
     status, out, _ = report(healthy, faulty[0])
     assert status == 1
-    assert out.startswith("CORRUPTION. Convicted: SM 17 of simulated-0.")
+    assert out.startswith("MODEL IN DOUBT.")
+    assert checks_of(out).startswith("CORRUPTION. Convicted: SM 17 of simulated-0.")
     assert "[17]" in out
     assert r"[red]up\x1b[2J" in out
     assert "\x1b" not in out
@@ -203,7 +208,9 @@ def test_what_was_not_checked_or_cannot_be_read_is_never_clean(report, healthy, 
     for name, said in cases.items():
         for others in ([], [healthy]):
             status, out, _ = report(tmp_path / name, *others)
-            assert (status, said in out, out.startswith("COULD NOT CHECK")) == (2, True, True)
+            assert (status, said in out) == (2, True)
+            assert out.startswith(("MODEL UNCONFIRMED", "NO VERDICT"))
+            assert checks_of(out).startswith("COULD NOT CHECK")
 
 
 def test_other_signs_of_a_lost_finding_are_never_clean(report, healthy, tmp_path):
@@ -235,10 +242,11 @@ def test_output_that_fails_is_not_corruption(healthy, tmp_path, monkeypatch, cod
 
 def test_bad_input_is_explained(report, healthy, tmp_path):
     log = log_in(healthy).read_text()
-    (tmp_path / "new.jsonl").write_text(log.replace('"version":1', '"version":2'))
+    (tmp_path / "new.jsonl").write_text(log.replace('"version":2', '"version":3'))
+    status, out, _ = report(tmp_path, healthy)
+    assert (status, "Upgrade corechecker" in out) == (2, True)
     cases = {
         "does not exist": [tmp_path / "nowhere"],
-        "Upgrade corechecker": [tmp_path],
         "cannot be written": [healthy, "--html", tmp_path],
         "would write over": ["--html", log_in(healthy), healthy],
     }
@@ -274,10 +282,16 @@ def test_stored_reports_are_read_and_not_counted_twice(report, faulty, tmp_path)
 def test_version_1_of_the_log_gives_a_summary_with_all_that_each_version_had(report, monkeypatch):
     monkeypatch.chdir(FIXTURES)
     status, out, _ = report("events-v1.jsonl", "--json")
-    first, second = (json.loads(Path(f"summary-v{n}.json").read_text()) for n in (1, 2))
-    assert (status, out) == (1, second)
-    assert out.pop("runs")[0].items() > first.pop("runs")[0].items()
-    assert out.items() > (first | {"version": 2}).items()
+    *earlier, newest = (
+        json.loads((FIXTURES / f"summary-v{n}.json").read_text()) for n in (1, 2, 3)
+    )
+    assert (status, out) == (1, newest)
+    lists = {name: out.pop(name) for name in ("runs", "gpus", "restarts")}
+    for old in earlier:
+        for name in lists.keys() & old.keys():
+            for now, then in zip(lists[name], old.pop(name), strict=True):
+                assert now.items() >= then.items()
+        assert out.items() > (old | {"version": 3}).items()
 
 
 @pytest.mark.parametrize(
@@ -303,18 +317,10 @@ def test_timelines_merge_without_loss_in_bounded_room(ranks):
     for steps in ranks:
         own = Timeline()
         for index in steps:
-            own.at(index).logged += 1
+            own.at(index)["logged"] += 1
         merged.add_rank(own)
     spans, every = merged.spans(), [index for steps in ranks for index in steps]
     assert len(spans) <= MOST_SPANS
     assert sum(span.findings for span in spans) == len(every)
     for span in spans:
         assert span.findings == sum(span.first_step <= index <= span.last_step for index in every)
-
-
-def test_the_benchmarks_logs_are_valid(tmp_path):
-    lines = report_bench.rank_events(rank=0, ranks=1, steps=200, findings=2)
-    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    summary = summarise([tmp_path])
-    assert (summary.findings, summary.notes) == (400, [])
-    assert summary.runs[0].coverage["flops"] == pytest.approx(report_bench.SHARES)

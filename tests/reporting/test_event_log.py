@@ -15,26 +15,27 @@ import pytest
 import torch
 
 import corechecker
-from corechecker import CheckError, CorruptionError, Finding, identity
+from corechecker import CheckError, CorruptionError, Finding, identity, policy
 from corechecker.options import Options
-from corechecker.reporting import event_log, log_file
+from corechecker.reporting import accounts, event_log, log_file
 from corechecker.reporting.summary import summarise
 from tests.reporting.support import (
     FAULT,
+    REPORT,
     events,
     finding,
     log_in,
     run,
     small_model,
     step,
-    step_result,
+    verdict,
 )
 
 
 def test_a_healthy_run_logs_where_it_ran_and_its_checked_steps(tmp_path):
     report = run(tmp_path / "new", steps=5, every=2)
     start, *rest = events(log_in(tmp_path / "new"))
-    assert (start["format"], start["version"]) == ("corechecker-events", 1)
+    assert (start["format"], start["version"]) == ("corechecker-events", 2)
     assert (start["host"], start["rank"], start["world_size"]) == (socket.gethostname(), 0, 1)
     assert start["versions"]["torch"] == torch.__version__
     assert start["options"]["every"] == 2
@@ -59,7 +60,7 @@ def test_a_finding_is_synced_before_the_error_and_outlasts_a_restart(tmp_path, m
     assert None not in (synced[-1][0][name] for name in ("shape", "tile", "error"))
     checker.close()
     run(tmp_path)
-    assert [r.verdict for r in summarise([tmp_path]).runs] == ["corruption", "clean"]
+    assert [accounts.verdict(r) for r in summarise([tmp_path]).runs] == ["corruption", "clean"]
 
 
 def test_a_step_that_could_not_be_checked_is_logged_as_such(tmp_path):
@@ -107,10 +108,10 @@ def test_a_long_full_disk_drops_routine_events_first_and_says_so(tmp_path, monke
     log = event_log.EventLog(tmp_path, Options())
     with warnings.catch_warnings(record=True, action="always") as warned, full_at(1):
         for index in range(500):
-            log.step_ended(step_result(step=index))
-        log.step_ended(step_result(finding(step=500), step=500))
+            log.step_ended(verdict(step=index))
+        log.step_ended(verdict(finding(step=500), step=500))
     assert len(warned) == 2
-    log.closed(step_result().report())
+    log.closed(REPORT)
     assert log_in(tmp_path).stat().st_size < 5000
     summary = summarise([tmp_path])
     assert summary.findings == 1
@@ -172,8 +173,8 @@ def test_run_dir_is_a_folder_and_stays_the_same_one(tmp_path, monkeypatch):
 
 def test_a_fault_that_a_scan_meets_again_is_recurring(tmp_path):
     log = event_log.EventLog(tmp_path, Options())
-    log.step_ended(step_result(finding(), finding(check="scan", outcome="unexplained")))
-    assert summarise([tmp_path]).gpus[0].pattern == "recurring"
+    log.step_ended(verdict(finding(), finding(check="scan", outcome="unexplained")))
+    assert policy.pattern(summarise([tmp_path]).gpus[0]) == "recurring"
 
 
 def test_a_flood_is_counted_in_full_and_logged_in_part(tmp_path, monkeypatch):
@@ -181,8 +182,8 @@ def test_a_flood_is_counted_in_full_and_logged_in_part(tmp_path, monkeypatch):
     log = event_log.EventLog(tmp_path, Options())
     for index in range(10):
         flood = [finding(step=index, sm=17)] * 2000 + [finding(step=index, sm=index)]
-        log.step_ended(step_result(*flood, step=index))
-    log.closed(step_result().report())
+        log.step_ended(verdict(*flood, step=index))
+    log.closed(REPORT)
     logged = events(log_in(tmp_path), "finding")
     assert len(logged) <= 260
     assert {event["sm"] for event in logged} == {17, *range(10)}
@@ -226,8 +227,8 @@ def test_the_log_identifies_the_card(driver, tmp_path):
     assert identity.gpu("GPU-b2") == card
     assert identity.gpu("GPU-gone") == dict.fromkeys(card) | {"driver": "580.65.06"}
     log = event_log.EventLog(tmp_path, Options())
-    log.step_ended(step_result(finding()))
-    log.closed(step_result().report())
+    log.step_ended(verdict(finding()))
+    log.closed(REPORT)
     assert summarise([tmp_path]).gpus[0].facts == card | {"name": None}
 
 
@@ -239,8 +240,8 @@ def test_identity_of_this_machine(torch_device, device):
 
 def test_a_tie_between_ranks_is_corruption_and_blames_no_gpu(tmp_path):
     log = event_log.EventLog(tmp_path, Options())
-    log.step_ended(step_result(finding(check="replica", outcome="unresolved", tied_with=(4,))))
-    log.closed(step_result().report())
+    log.step_ended(verdict(finding(check="replica", outcome="unresolved", tied_with=(4,))))
+    log.closed(REPORT)
     summary = summarise([tmp_path])
-    assert (summary.verdict, summary.gpus[0].pattern) == ("corruption", None)
-    assert summary.gpus[0].grounds.startswith("Ranks differed")
+    assert (summary.verdict, policy.pattern(summary.gpus[0])) == ("corruption", None)
+    assert accounts.grounds(summary.gpus[0]).startswith("Ranks differed")

@@ -7,8 +7,9 @@ import pytest
 
 import corechecker
 from corechecker import CorruptionError
-from corechecker.reporting.messages import explain, percent
-from tests.reporting.support import FAULT, finding, run, small_model, step, step_result
+from corechecker.reporting.explanation import explain
+from corechecker.text import percent
+from tests.reporting.support import FAULT, finding, run, small_model, step, verdict
 
 
 def test_the_error_says_where_what_is_in_doubt_and_what_to_run(tmp_path):
@@ -46,7 +47,7 @@ def test_the_error_says_where_what_is_in_doubt_and_what_to_run(tmp_path):
     ],
 )
 def test_the_error_fits_each_check(fields, said, unsaid):
-    text = explain(step_result(finding(**fields)), None)
+    text = explain(verdict(finding(**fields)), None)
     assert said in text
     assert unsaid not in text
     assert "CUDA_VISIBLE_DEVICES=GPU-a1 corechecker scan" in text
@@ -58,9 +59,7 @@ def test_the_error_stays_short_and_gives_true_totals(tmp_path):
         (tmp_path / f"evidence-0-rank{rank}-0.safetensors").touch()
     totals = {f"GPU-{n}": {"repaired": 5000} for n in range(300)}
     text = explain(
-        step_result(
-            *(finding(device=f"GPU-{n}", tile=(0, 0, 0)) for n in range(99)), totals=totals
-        ),
+        verdict(*(finding(device=f"GPU-{n}", tile=(0, 0, 0)) for n in range(99)), totals=totals),
         tmp_path,
     )
     assert len(text.splitlines()) < 40

@@ -15,7 +15,7 @@ from corechecker.reporting import page
 from corechecker.reporting.event_log import EventLog
 from corechecker.reporting.summary import summarise
 from scripts import demo_picture
-from tests.reporting.support import finding, run, step_result
+from tests.reporting.support import REPORT, finding, run, verdict
 
 NAME = '"></td><img src=x onerror="alert(1)"><script>alert(2)</script>{{7*7}}'
 OFFLINE = "disable-background-networking disable-component-update disable-sync disable-quic"
@@ -71,7 +71,9 @@ def texts(elements):
 def test_a_faulty_run_from_the_verdict_down(show, browser, tmp_path):
     report = run(tmp_path, steps=6, faulty=[4], every=2, name=NAME)
     find = show()
-    assert texts(find("body > :first-child h1")) == ["Corruption"]
+    assert texts(find("body > :first-child h1")) == ["Model in doubt"]
+    assert texts(find("#verdict h3 span")) == ["Corruption"]
+    assert all(time.endswith(" UTC") for time in texts(find("#findings td:first-child")))
     assert texts(find("h2")) == ["GPUs", "Findings", "Timeline", "Coverage"]
     assert "no hardware was tested" in find("#simulated")[0].text
     (convicted,), cells = find(".sms .convicted"), find(".sms li")
@@ -80,7 +82,7 @@ def test_a_faulty_run_from_the_verdict_down(show, browser, tmp_path):
     assert len(find("#findings tbody tr")) == report.findings_total
     assert NAME in texts(find("td.layer"))
     assert not find("img, script")
-    assert browser.title == "Corruption · corechecker report"
+    assert browser.title == "Model in doubt · corechecker report"
     marks = [mark.get_attribute("class") for mark in find(".spans i")]
     assert marks == ["checked", "", "checked", "", "found", "checked"]
     assert find(".spans b")[0].size["height"] > 40
@@ -89,8 +91,8 @@ def test_a_faulty_run_from_the_verdict_down(show, browser, tmp_path):
 def test_coverage_is_to_scale_and_long_names_fit_a_phone(show, tmp_path):
     log, shares = EventLog(tmp_path, Options()), {"checksum": 0.75, "unchecked": 0.25}
     found = [finding(layer="x" * 300, host="h" * 99, device="GPU-" + "f" * 60)] * 20
-    log.step_ended(step_result(*found, coverage={"flops": shares}))
-    log.closed(step_result().report())
+    log.step_ended(verdict(*found, coverage={"flops": shares}))
+    log.closed(REPORT)
     find = show(width=360)
     checked, unchecked = (bar.size["width"] for bar in find(".shares i"))
     assert checked / unchecked == pytest.approx(3, rel=0.03)
@@ -101,11 +103,14 @@ def test_coverage_is_to_scale_and_long_names_fit_a_phone(show, tmp_path):
     assert find("td.layer")[0].is_displayed()
 
 
-@pytest.mark.parametrize(("steps", "title"), [(1, "Clean"), (0, "Could not check")])
-def test_clean_takes_a_checked_step(show, tmp_path, steps, title):
+@pytest.mark.parametrize(
+    ("steps", "titles"),
+    [(1, ["Model good", "Clean"]), (0, ["Model unconfirmed", "Could not check"])],
+)
+def test_clean_takes_a_checked_step(show, tmp_path, steps, titles):
     run(tmp_path, steps=steps)
     find = show()
-    assert texts(find("h1")) == [title]
+    assert texts(find("h1, #verdict h3 span")) == titles
     assert not find("#findings, #next")
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import corechecker
-from corechecker.records import journal
+from corechecker.record import journal
 from corechecker.reporting import restart_command as module
 from corechecker.reporting.restart_command import restart_command
 from tests.recovery.support import command
-from tests.reporting.support import FAULT, events, finding, log_in, run, small_model, step
+from tests.reporting.support import FAULT, events, finding, log_in, run, small_model, step, verdict
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -26,6 +26,12 @@ def restarted(tmp_path, monkeypatch):
 
 
 def test_the_report_and_its_page_show_restarts_and_lost_steps(restarted, tmp_path):
+    with pytest.warns(RuntimeWarning):  # the run that this journal tells of
+        run(tmp_path / "run", steps=6, faulty=[5])
+    start, *rest = events(log_in(tmp_path / "run"))
+    lines = [each | {"time": "2026-12-27T10:36:37.000Z"} for each in (start, *rest)]
+    log_in(tmp_path).write_text("".join(f"{json.dumps(each)}\n" for each in lines))
+    shutil.rmtree(tmp_path / "run")
     status, out, _ = command("report", tmp_path, "--json", "--html", tmp_path / "page.html")
     (restart,) = json.loads(out)["restarts"]
     assert (status, restart["step"], restart["devices"]) == (1, 5, ["simulated-1"])
@@ -40,9 +46,10 @@ def test_the_report_and_its_page_show_restarts_and_lost_steps(restarted, tmp_pat
     [
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: b"\xef\xbb\xbf" + data,
+        lambda data: data.decode().encode("utf-16"),
         lambda data: data + b'\n{"event": "fou',
     ],
-    ids=["crlf", "bom", "torn"],
+    ids=["crlf", "bom", "utf-16", "torn"],
 )
 def test_a_journal_that_was_saved_again_or_torn_reads_the_same(restarted, change):
     records = journal.read([restarted])
@@ -53,7 +60,7 @@ def test_a_journal_that_was_saved_again_or_torn_reads_the_same(restarted, change
 def test_a_journal_of_a_later_release_is_mentioned(restarted, tmp_path):
     restarted.write_text(restarted.read_text().replace('"version": 1', '"version": 9'))
     status, out, _ = command("report", tmp_path)
-    assert (status, "has restarts that are not shown" in out) == (1, True)
+    assert (status, "Upgrade corechecker" in out) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -75,12 +82,11 @@ def test_a_journal_of_a_later_release_is_mentioned(restarted, tmp_path):
 def test_the_error_gives_the_jobs_own_command(monkeypatch, ranks, words, told):
     monkeypatch.setattr(sys, "orig_argv", words.split())
     monkeypatch.setattr(Path, "read_bytes", lambda _: f"{words} ".replace(" ", "\0").encode())
-    monkeypatch.setattr(module, "is_distributed", lambda: True)
-    monkeypatch.setattr(module.dist, "get_world_size", lambda: ranks)
-    text = restart_command([finding()], "/a run")
+    monkeypatch.setattr(module, "world_size", lambda: ranks)
+    text = restart_command(verdict(finding()), "/a run")
     assert "corechecker run --run-dir '/a run' --resume --exclude GPU-a1 -- " in text
     assert told in text
-    assert restart_command([finding(tied_with=(1,))], None) is None
+    assert restart_command(verdict(finding(tied_with=(1,))), None) is None
 
 
 def page_of(folder):

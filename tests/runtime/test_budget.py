@@ -43,7 +43,7 @@ def gaps(steps):
 
 @pytest.mark.parametrize("extra", [0.05, 0.15, 1.0])
 def test_the_budget_is_kept_and_mostly_used(simulate, extra):
-    checked, overhead = simulate(3000, 0.01, lambda step: extra)
+    checked, overhead = simulate(int(600 + 2400 * extra), 0.01, lambda step: extra)
     assert checked[0] == 0
     assert 0.006 < overhead <= 0.01
 

@@ -24,11 +24,9 @@ import corechecker
 from corechecker import CheckError, CorruptionError, Report, distributed
 from corechecker.devices.simulated import device as simulated
 from corechecker.faults import Fault, inject
-from corechecker.runtime import consensus
-from corechecker.runtime import result as results
-from corechecker.runtime import step as steps
+from corechecker.runtime import checks, consensus, observations
 from corechecker.runtime.attribution import Attributor
-from corechecker.runtime.result import MOST_FINDINGS
+from corechecker.runtime.observations import MOST_FINDINGS
 from corechecker.runtime.router import ROUTER
 from tests.parallel import (
     LAYOUTS,
@@ -364,7 +362,7 @@ def test_a_failing_on_finding_on_one_rank_holds_nobody_up():
 @pytest.mark.parametrize("most", [50, pytest.param(MOST_FINDINGS, marks=pytest.mark.slow)])
 @on_each_of(2)
 def test_traffic_and_report_stay_bounded_with_a_fault_on_every_tile(most):
-    results.MOST_FINDINGS = most
+    observations.MOST_FINDINGS = most
     everywhere, sent, stored = [Fault(sm=sm, bit=30) for sm in range(132)], [], []
     with corechecker.protect(nn.Identity()) as checker, inject(*everywhere):
         for tiles in (2 * most, 4 * most):
@@ -462,7 +460,7 @@ def test_a_reduction_that_may_not_repeat_excuses_what_a_checkpoint_computes_afte
     }
 
     def step(reduce, repeats):
-        steps.reductions_repeat = lambda gpu: repeats
+        checks.reductions_repeat = lambda gpu: repeats
         rounding = iter([0.0, 1e-3])
 
         def layer(x):
@@ -507,9 +505,9 @@ def test_where_reductions_repeat(monkeypatch, tmp_path, capability, driver, nvls
 def test_a_model_that_is_offloaded_counts_as_on_its_gpu():
     def seen(model, opened=None):
         with corechecker.protect(model) as checker:
-            checker._checks.devices.update(opened or {})
-            step = checker._checks.begin(Attributor(0, model, checker._checks.faults))
-            return checker._checks.gpu(model), step.on_gpu
+            checker._judge.checks.devices.update(opened or {})
+            step = checker._judge.checks.begin(Attributor(0, model, checker._judge.checks.faults))
+            return checker._judge.checks.gpu(model), step.on_gpu
 
     gpu, plain = torch.device("cuda", 3), mlp()
     model = fully_shard(mlp(), mesh=mesh(1), offload_policy=CPUOffloadPolicy(pin_memory=False))

@@ -17,7 +17,7 @@ from corechecker.faults import Fault, inject
 from corechecker.hf_patches import CoreCheckerCallback
 from corechecker.recovery import Checkpoints
 from corechecker.reporting.summary import summarise
-from corechecker.runtime.result import StepResult
+from corechecker.runtime.verdict import Verdict
 from tests.models import tiny, tokens
 from tests.processes import on_ranks
 from tests.support import FAULT, one_gemm, registrations
@@ -108,7 +108,7 @@ def test_a_long_lived_block_does_not_grow_with_the_blocks_inside_it(faults):
                 with inject(*faults), checker.inference():
                     nn.functional.silu(torch.ones(8, 8) @ torch.ones(8, 8))
             gc.collect()
-            kept.append(sum(type(each) is StepResult for each in gc.get_objects()))
+            kept.append(sum(type(each) is Verdict for each in gc.get_objects()))
     assert kept[1] <= kept[0]
     assert checker.report().findings_total == 10 * len(faults)
 

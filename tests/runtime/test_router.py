@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 import corechecker
+from corechecker.datatypes.ops import OpKind
 from corechecker.devices.simulated import arithmetic
 from corechecker.devices.simulated import device as simulated
 from corechecker.faults import Fault, inject
 from corechecker.intercept import table
 from corechecker.intercept.hooks import Check, Hook
-from corechecker.records.ops import OpKind
+from corechecker.intercept.kernel_call import ExtensionCall
 from corechecker.runtime.device_registry import DeviceRegistry
 from tests.support import FAULT, one_gemm
 
@@ -150,8 +151,9 @@ def test_a_librarys_hook_gives_a_twin_to_a_kernel_that_is_no_matrix_op(
     twins, outcomes, monkeypatch
 ):
     def wrapper(router, scale):
-        kind = OpKind.REPEATABLE
-        return lambda x: router.run_extension("library::scale", lambda: scale(x), kind=kind)
+        return lambda x: router.run_extension(
+            ExtensionCall("library::scale", lambda: scale(x), x.device, kind=OpKind.REPEATABLE)
+        )
 
     library = types.SimpleNamespace(scale=lambda x: x * 2)
     monkeypatch.setitem(sys.modules, "library", library)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from corechecker.datatypes.tiling import TABLE, TABLE_FILE, choose_tiling, shape_class, tilings_for
 from corechecker.devices import open_device
-from corechecker.records.tiling import TABLE, TABLE_FILE, choose_tiling, shape_class, tilings_for
 from eval.models import config_of
 from scripts import shapes, timing
 from scripts.shapes import Case, Use

@@ -11,18 +11,18 @@ import pytest
 import torch
 import triton
 
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.limit import WIDEST_TILE, Grade
 from corechecker.devices import open_device
 from corechecker.devices.simulated import arithmetic
 from corechecker.diagnostics import selftest
-from corechecker.records.gemm import Gemm
-from corechecker.records.limit import WIDEST_TILE, Grade
 from eval import overhead, tables
 from scripts import timing
 from scripts.gpu_check import __main__ as command
 from scripts.gpu_check import assumptions, plan, precompile, runner, tpc
 from scripts.gpu_check.runner import Check, Phase
 from scripts.gpu_check.summary import NO_GPU, Summary
-from scripts.offline import OfflineDevice
+from tools.offline import OfflineDevice
 
 CPU = torch.device("cpu")
 PLAN = plan.phases(rehearse=False)
@@ -33,6 +33,7 @@ def summary_in(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
+@pytest.mark.kernels
 def test_the_rehearsal_runs_every_check_and_claims_nothing(tmp_path):
     def recorded():
         return {path.name: path.read_bytes() for path in tables.FOLDER.glob("*.csv")}
@@ -167,20 +168,21 @@ def test_a_timeout_loses_no_traceback(tmp_path, monkeypatch):
     assert names == ["test_bad", "test_slow"]
 
 
+@pytest.mark.kernels
 def test_a_launch_finds_its_kernels_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", None)
     a = torch.empty(64, 72, dtype=torch.bfloat16)[:, 1:65]  # unaligned, which changes the kernels
     gemm = Gemm(a=a, b=torch.empty_like(a).T, out=torch.empty_like(a), precision="bf16")
-    jobs, listing = [], OfflineDevice(90)
-    listing.launcher.runner = precompile.Lister(jobs.append)
+    variants, listing = [], OfflineDevice(90)
+    listing.launcher.runner = precompile.Lister(variants.append)
     for each in gemm, Gemm(a=a[:48], b=gemm.b, out=gemm.out[:48], precision="bf16"):
         listing.checked_gemm(each, 0)
-    for job in pickle.loads(pickle.dumps(jobs)):
-        precompile.compile_job(job, 90, with_launcher=False)
+    for variant in pickle.loads(pickle.dumps(variants)):
+        precompile.compile_variant(variant, 90, with_launcher=False)
     cached = set(tmp_path.glob("*/*.cubin"))
     (device := OfflineDevice(90)).checked_gemm(gemm, 0)
-    assert len(jobs) == len(cached) == len(device.launched) == 4
+    assert len(variants) == len(cached) == len(device.launched) == 4
     assert set(tmp_path.glob("*/*.cubin")) == cached
 
 

@@ -25,5 +25,6 @@ def test_host_time_prints_its_figures_as_json():
     printed = subprocess.run([sys.executable, script, *options], check=True, stdout=subprocess.PIPE)
     figures = json.loads(printed.stdout)
     assert figures["added_over_unprotected"].keys() == {"llama3.2-1b"}
+    assert figures["trigger_percent"].keys() == figures["trigger_percent_own_norm"].keys()
     assert figures["gemms"] == {"llama3.2-1b": 3 * (16 * 7 + 1)}
     assert figures["checkpointing"]["gemms"]["llama3.2-1b"] > figures["gemms"]["llama3.2-1b"]

@@ -69,8 +69,8 @@ class Launch:
         return psutil.Process(self.process.pid).children(recursive=True)
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
+def until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from corechecker.records import journal, restarts
+from corechecker.record import journal
+from corechecker.reporting import restarts
 from corechecker.reporting.summary import summarise
 from tests.supervisor.jobs import resuming, trainer
 from tests.supervisor.support import JOBS, PYTHON, TORCHRUN, Launch, alive, until
@@ -40,7 +41,7 @@ def assert_same(path, weights):
 
 
 def test_a_trainer_on_three_ranks_finishes_on_two(tmp_path, healthy):
-    command = TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", "{gpus}"
+    command = TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", "3"
     flags = "--run-dir=run", "--simulated=3", fault(1, 5)
     job = Launch(tmp_path, *flags, "--", *command, JOBS / "trainer.py", "out", 4).ends(0)
 
@@ -58,6 +59,8 @@ def test_a_trainer_on_three_ranks_finishes_on_two(tmp_path, healthy):
         assert words in job.story
     summary = summarise([tmp_path / "run"])
     assert summary.faulty_sms == {"simulated-1": [17]}
+    assert (summary.outcome.title, summary.outcome.trust) == ("Recovered", "checked")
+    assert (summary.outcome.checkpoint.step, [*summary.gpus[0].scans.values()]) == (8, ["failed"])
     assert {gpu.device: gpu.ranks for gpu in summary.gpus}["simulated-2"] == {1, 2}
 
 
@@ -105,6 +108,13 @@ def test_a_plain_loop_stops_before_the_faulty_update(tmp_path, monkeypatch):
     assert_same("weights.pt", stopped)
 
 
+def test_a_job_that_chooses_a_gpu_that_is_left_out_takes_no_step(tmp_path):
+    command = "env", "CORECHECKER_SIMULATED_DEVICES=0", PYTHON, JOBS / "plain.py"
+    job = Launch(tmp_path, "--simulated=2", "--exclude=simulated-0", *command).ends(1)
+    assert "has chosen simulated-0, which is left out" in job.output
+    assert "updated" not in job.output
+
+
 def test_without_the_launcher_the_error_and_the_report_give_the_command(tmp_path, healthy):
     words = PYTHON, JOBS / "edited.py", "out", 12
     error = Launch(tmp_path, *words, prefix=()).ends(1).output.splitlines()[-1].strip()
@@ -149,3 +159,79 @@ def test_accelerate_launch_on_one_gpu_and_then_on_another(tmp_path, healthy):
     Launch(tmp_path, "--simulated=1", fault(0, 5), *command).ends(75)
     assert "rolled back to step 4" in Launch(tmp_path, "--simulated=1-1", *command).ends(0).story
     assert_same(tmp_path / "out/weights.pt", healthy[1])
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+STANDALONE = TORCHRUN, "--standalone", "--local-addr=127.0.0.1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        (PYTHON, JOBS / "lit.py", "lightning.pytorch"),
+        (*STANDALONE, "--nproc-per-node=2", JOBS / "accelerated.py"),
+    ],
+    ids=["lightning", "accelerate"],
+)
+def test_a_job_on_two_ranks_finishes_on_one_with_the_same_samples_and_weights(tmp_path, command):
+    """The fault comes just after a save, which has replaced the last sound checkpoint."""
+    (alone := tmp_path / "alone").mkdir()
+    Launch(alone, *command, prefix=(), MASTER_ADDR="127.0.0.1").ends(0)
+    flags = "--run-dir=run", "--simulated=2", fault(1, 4), "--"
+    job = Launch(tmp_path, *flags, *command, MASTER_ADDR="127.0.0.1").ends(0)
+    assert "Restarted on 1 rank, and rolled back to step 2" in job.story
+    assert "keeps the global batch at 4" in job.output
+    assert "cannot keep" not in job.output
+    before, after = samples(tmp_path, 2), samples(tmp_path, 1)
+    assert (max(before), min(after), before | after) == (4, 2, samples(alone, 2))
+    assert_same(tmp_path / "weights.pt", torch.load(alone / "weights.pt"))
+    assert "The job finished." in job.story
+
+
+STALE = """
+import os, torch.distributed as dist
+dist.init_process_group("gloo")
+store = dist.group.WORLD.get_group_store()
+print("stale" if store.check(["address"]) else "fresh", flush=True)
+store.set("address", "of a worker that is about to die")
+os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+"""
+
+
+@pytest.mark.slow
+def test_workers_that_torchrun_restarts_find_no_address_of_their_forerunners(tmp_path):
+    (tmp_path / "job.py").write_text(STALE)
+    command = *STANDALONE, "--max-restarts=1", "job.py"
+    assert "stale" in Launch(tmp_path, *command, prefix=()).ends(0).output.split()
+    assert Launch(tmp_path, *command).ends(0).output.split().count("fresh") == 2
+
+
+@pytest.mark.slow
+def test_a_spare_node_replaces_the_faulty_one_though_torchrun_restarts_too(tmp_path):
+    port = free_port()
+
+    def node(number, *flags):
+        command = (
+            f"{TORCHRUN} --nnodes=2:2 --nproc-per-node=1 --max-restarts=3 --local-addr=127.0.0.1 "
+            f"--rdzv-backend=c10d --rdzv-id=job --rdzv-endpoint=127.0.0.1:{port} "
+            f"--rdzv-conf=last_call_timeout=1,read_timeout=300,is_host={int(not number)}"
+        )
+        flags = "--run-dir=run", f"--simulated={number}-{number}", *flags
+        return Launch(tmp_path, *flags, *command.split(), JOBS / "resuming.py")
+
+    nodes = [node(0), node(1, fault(1, 5))]
+    try:
+        nodes[1].ends(75)
+        nodes.append(node(2))
+        assert "rolled back to step 4" in nodes[0].ends(0).story
+        nodes[2].ends(0)
+    finally:
+        for each in nodes:
+            each.process.kill()
+    assert_same(tmp_path / "weights.pt", resuming.train(tmp_path / "healthy"))

@@ -110,10 +110,11 @@ def run_cases(folder):
     return sys.modules["transformer_engine"].__version__
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("version", ["2.12.0", "2.21.0"])
 def test_the_python_layer(version):
     if not (folder := Path(sys.prefix, f"te-{version}")).is_dir():
-        pytest.skip(f"{folder} is missing; `make test` installs it")
+        pytest.skip(f"{folder} is missing; `make test-matrix` installs it")
     assert on_ranks(1, run_cases, folder) == [version]
 
 

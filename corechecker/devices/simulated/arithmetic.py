@@ -3,14 +3,14 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from corechecker.records import limit
-from corechecker.records.gemm import Gemm, Precision
-from corechecker.records.limit import Grade
-from corechecker.records.tiling import Tiling, cdiv
+from corechecker.datatypes import limit
+from corechecker.datatypes.gemm import Gemm, Precision
+from corechecker.datatypes.limit import Grade
+from corechecker.datatypes.tiling import Tiling, cdiv
 
 WEIGHTS = limit.checksum_weights()
 
@@ -99,9 +99,8 @@ def row_sums(x: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
                 squares.append(torch.linalg.vector_norm(blocks, dim=3).square())
             else:  # transposed: the same, in the order of memory
                 blocks = blocks.permute(0, 2, 3, 1)
-                sums.append(
-                    (WEIGHTS[:columns].expand(*blocks.shape[:2], 1, -1) @ blocks)[:, :, 0].mT
-                )
+                weights = WEIGHTS[:columns].expand(*blocks.shape[:2], 1, -1)
+                sums.append((weights @ blocks)[:, :, 0].mT)
                 squares.append(blocks.square().sum(2).mT)
     return torch.cat(sums, 2), torch.cat(squares, 2)
 
@@ -117,14 +116,9 @@ class Checksum:
 
     def of_tile(self, group: int, rows: slice, tile_n: int) -> "Checksum":
         groups, tiles_n = slice(group, group + 1), slice(tile_n, tile_n + 1)
-        return Checksum(
-            self.expected[groups, rows, tiles_n],
-            self.a_squares[groups, rows],
-            self.b_squares[groups, :, tiles_n],
-            self.depth,
-            self.width,
-            self.precision,
-        )
+        expected, a_squares = self.expected[groups, rows, tiles_n], self.a_squares[groups, rows]
+        b_squares = self.b_squares[groups, :, tiles_n]
+        return replace(self, expected=expected, a_squares=a_squares, b_squares=b_squares)
 
     def grades(self, acc: torch.Tensor) -> torch.Tensor:
         """The Grade of every row of every tile. The counterpart of ``kernels.checksum.grade``."""

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.limit import LIMIT_FLOOR, SAME_SUMS, Grade
+from corechecker.datatypes.tiling import cdiv
 from corechecker.devices.simulated import arithmetic, quarters
 from corechecker.devices.simulated.arithmetic import Checksum
 from corechecker.devices.simulated.injection import corrupt, strike, strikes_on
 from corechecker.devices.simulated.parts import Part
-from corechecker.records.fault import ArmedFault
-from corechecker.records.limit import Grade
-from corechecker.records.tiling import cdiv
 
 Faults = Sequence[ArmedFault]
 Checker = Callable[[int], int]
@@ -49,12 +49,12 @@ class ByRows:
 
     def grade(self, acc: Tensor, index: int) -> Grade:
         """Of a witness's accumulator."""
-        (group, rows, _), tile_n = self._part.region(index), self._part.place(index)[2]
+        (group, rows, _), tile_n = self._part.region(index), self._part.coordinates(index)[2]
         return Grade(int(self._sums.of_tile(group, rows, tile_n).grades(acc[None]).max()))
 
     def sms(self, index: int) -> frozenset[int]:
         """Those that had a hand in a tile's checksum."""
-        group, tile_m, tile_n = self._part.place(index)
+        group, tile_m, tile_n = self._part.coordinates(index)
         items = self._part.index(group, 0, tile_n), self._part.index(group, tile_m, 0) + 1
         return frozenset(map(self._checker, items))
 
@@ -94,12 +94,12 @@ class ByQuarters:
 
     def _grades(self, seen: Tensor, squares: Tensor) -> Tensor:
         grades = quarters.grades(seen, squares, self.expected, self.scale, self._depth)
-        return quarters.by_tile(grades).flatten()
+        return grades.reshape(len(grades) // 2, 2, -1, 2).amax((1, 3)).flatten()
 
     def owners_grades(self, acc: Tensor) -> Tensor:
         """It also finds the ``contested`` tiles: those in the row or column of one that failed."""
-        self.seen, self.squares = quarters.observe(acc[0], self._part.tiling)
-        grades = self._grades(self.seen, self.squares)
+        self.seen, squares = quarters.observe(acc[0], self._part.tiling)
+        grades = self._grades(self.seen, squares)
         self._failed = grades.view(self._part.grid[1:]) == Grade.FAIL
         contested = (self._failed.any(1, keepdim=True) | self._failed.any(0)).flatten()
         self.contested = set(contested.nonzero().flatten().tolist())
@@ -118,14 +118,16 @@ class ByQuarters:
 
     def owner_had_other_sums(self, acc: Tensor, index: int) -> bool:
         theirs = self.seen[self._quarters(index)]
-        return quarters.sums_differ(theirs, *quarters.observe(acc, self._part.tiling))
+        seen, squares = quarters.observe(acc, self._part.tiling)
+        alike = (theirs - seen).abs() <= SAME_SUMS * squares.sqrt() + LIMIT_FLOOR
+        return not (alike | ~(theirs.isfinite() | seen.isfinite())).all()
 
     def is_tainted(self, index: int) -> bool:
         """Whether a watched SM encoded for a tile."""
         return not self._encoders(index).isdisjoint(self._watched)
 
     def sms(self, index: int) -> frozenset[int]:
-        tile_m, across = self._part.place(index)[1], cdiv(self._part.grid[2], 2)
+        tile_m, across = self._part.coordinates(index)[1], cdiv(self._part.grid[2], 2)
         failed = self._failed[tile_m].nonzero().flatten().tolist()
         verifiers = (self._checker(tile_m // 2 * across + tile_n // 2) for tile_n in failed)
         return self._encoders(index).union(verifiers)
@@ -136,5 +138,5 @@ class ByQuarters:
         return frozenset(row).union(self._owners[index % tiles_n :: tiles_n])
 
     def _quarters(self, index: int) -> tuple[slice, slice]:
-        _, tile_m, tile_n = self._part.place(index)
+        _, tile_m, tile_n = self._part.coordinates(index)
         return slice(2 * tile_m, 2 * tile_m + 2), slice(2 * tile_n, 2 * tile_n + 2)

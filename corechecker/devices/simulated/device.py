@@ -9,16 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from corechecker.devices.base import LEDGER_CAPACITY, Device
-from corechecker.devices.simulated import arithmetic
-from corechecker.devices.simulated.arithmetic import error_of, fingerprint
-from corechecker.devices.simulated.checksums import ByQuarters, ByRows
-from corechecker.devices.simulated.injection import corrupt
-from corechecker.devices.simulated.parts import Part, split
-from corechecker.identity import simulated_id
-from corechecker.records.fault import ArmedFault
-from corechecker.records.gemm import Gemm, Precision
-from corechecker.records.ledger import (
+from corechecker.datatypes.fault import ArmedFault
+from corechecker.datatypes.gemm import Gemm, Precision
+from corechecker.datatypes.ledger import (
     ISOLATED,
     LATEST_BALLOTS,
     OPENING_AUDITS,
@@ -30,8 +23,15 @@ from corechecker.records.ledger import (
     agreeing_pair,
     most_barred,
 )
-from corechecker.records.limit import Grade
-from corechecker.records.tiling import Tiling, cdiv
+from corechecker.datatypes.limit import Grade
+from corechecker.datatypes.tiling import Tiling, cdiv
+from corechecker.devices.base import LEDGER_CAPACITY, Device
+from corechecker.devices.simulated import arithmetic
+from corechecker.devices.simulated.arithmetic import error_of, fingerprint
+from corechecker.devices.simulated.checksums import ByQuarters, ByRows
+from corechecker.devices.simulated.injection import corrupt
+from corechecker.devices.simulated.parts import Part, split
+from corechecker.identity import simulated_id
 
 FEWEST_ROWS = 8
 
@@ -183,6 +183,7 @@ class _Stages:
             or self._owners
         )
         self._launch = next(device._launches)
+        self.accumulator: torch.Tensor | None = None
         self.checksums: dict[Part, ByRows | ByQuarters] = {}
         self._suspects: dict[Part, list[_Suspect]] = {}
 
@@ -199,7 +200,7 @@ class _Stages:
             audited = {*audit, *self._device._opening_audits(self._owners, self._precision)}
         watched = {sm for sm, its in self._device._sm_status.items() if its & SmStatus.WATCHED}
         for part in self._parts:
-            acc = arithmetic.accumulate(part.gemm)
+            acc = self.accumulator = arithmetic.accumulate(part.gemm)
             hit = [(sm, i) for sm in {f.fault.sm for f in faults} for i in self._owned(part, sm)]
             for sm, index in hit:
                 corrupt(acc[part.region(index)], faults, sm, "accumulator", (self._launch, index))
@@ -279,7 +280,7 @@ class _Stages:
         acc: torch.Tensor,
         call: int,
     ) -> None:
-        """The counterpart of ``kernels.replay.cast_vote``, for all witnesses in turn."""
+        """The counterpart of ``kernels.vote.cast_vote``, for all witnesses in turn."""
         device, index, checksum = self._device, suspect.index, self.checksums[part]
         group, rows, columns = region = part.region(index)
         found = part.gemm.out[region]

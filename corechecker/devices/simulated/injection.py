@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from corechecker.records.fault import ArmedFault
+from corechecker.datatypes.fault import ArmedFault
 
 _CPU = torch.device("cpu")
 

@@ -6,9 +6,9 @@ import math
 
 import torch
 
+from corechecker.datatypes.gemm import Gemm
+from corechecker.datatypes.tiling import Tiling, cdiv
 from corechecker.devices.simulated.arithmetic import fingerprint
-from corechecker.records.gemm import Gemm
-from corechecker.records.tiling import Tiling, cdiv
 
 
 class Part:
@@ -20,7 +20,7 @@ class Part:
         self.grid = (groups, cdiv(m, tiling.block_m), cdiv(n, tiling.block_n))
         self.end = first + math.prod(self.grid)
 
-    def place(self, index: int) -> tuple[int, int, int]:
+    def coordinates(self, index: int) -> tuple[int, int, int]:
         """A tile's group, and its indices along M and N."""
         rest, tile_n = divmod(index - self.first, self.grid[2])
         return *divmod(rest, self.grid[1]), tile_n
@@ -39,7 +39,7 @@ class Part:
         return None if addend is None else fingerprint(addend[self.region(index)])
 
     def region(self, index: int) -> tuple[int, slice, slice]:
-        group, tile_m, tile_n = self.place(index)
+        group, tile_m, tile_n = self.coordinates(index)
         rows, columns = self.tiling.block_m, self.tiling.block_n
         return (
             group,

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from corechecker.records import limit
-from corechecker.records.limit import Grade
-from corechecker.records.tiling import Tiling
+from corechecker.datatypes import limit
+from corechecker.datatypes.limit import Grade
+from corechecker.datatypes.tiling import Tiling
 
 
 @functools.cache
@@ -43,13 +43,13 @@ def expect(a_codes: Tensor, b_codes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def observe(acc: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
-    """For each quarter, ``u·C·w`` and the squares of its threads' shares."""
+    """For each quarter, ``u·C·w`` and the squares of its threads' partial sums."""
     u, w = _weights(tiling.block_m // 2, tiling.block_n // 2)
     if beyond := -acc.shape[1] % tiling.block_n:
         acc = pad(acc, (0, beyond))
     by_thread = (acc.unflatten(1, (-1, len(w))) @ w).flatten(1)
-    shares = (_in_halves(by_thread, tiling.block_m) * u[:, None]).unflatten(2, (-1, 4))
-    return shares.sum((1, 3)), shares.square().sum((1, 3))
+    partials = (_in_halves(by_thread, tiling.block_m) * u[:, None]).unflatten(2, (-1, 4))
+    return partials.sum((1, 3)), partials.square().sum((1, 3))
 
 
 def unit(depth: int) -> float:
@@ -72,19 +72,9 @@ def grades(seen: Tensor, squares: Tensor, expected: Tensor, scale: Tensor, depth
     return torch.where(passes, Grade.PASS, torch.where(measurable, Grade.FAIL, Grade.DOUBT))
 
 
-def by_tile(of_quarters: Tensor) -> Tensor:
-    """The highest of each tile's four."""
-    return of_quarters.reshape(len(of_quarters) // 2, 2, -1, 2).amax((1, 3))
-
-
 def is_gross(residual: float, a: Tensor, b: Tensor) -> bool:
     """For a tile of these operands."""
     a_norm, b_norm = (x.float().square().add(limit.LOST_SQUARE).sum().sqrt() for x in (a, b))
     scale = float(a_norm * b_norm)
     explicable = residual <= limit.GROSS_FACTOR * unit(len(b)) * scale + limit.GROSS_FLOOR
     return scale < limit.LARGEST_SCALE and not explicable
-
-
-def sums_differ(theirs: Tensor, seen: Tensor, squares: Tensor) -> bool:
-    alike = (theirs - seen).abs() <= limit.SAME_SUMS * squares.sqrt() + limit.LIMIT_FLOOR
-    return not (alike | ~(theirs.isfinite() | seen.isfinite())).all()

@@ -9,6 +9,7 @@ from torch import nn
 from corechecker.checker import Checker, add_replicas
 from corechecker.errors import CheckError
 from corechecker.integrations.megatron.replicas import replicas_of
+from corechecker.integrations.megatron.rerun_machine import RerunMachineFollower
 from corechecker.integrations.megatron.stage import Stage
 from corechecker.options import Keywords, Options
 
@@ -28,7 +29,7 @@ def protect(
     return open_on(model, optimizer, Options.of(options))
 
 
-def open_on(model: Any, optimizer: Any, options: Options, first_step: int = 0) -> Checker:
+def open_on(model: Any, optimizer: Any, options: Options, first_step: int | None = None) -> Checker:
     chunks = list(model) if isinstance(model, list | tuple) else [model]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
         found = ", ".join(type(chunk).__name__ for chunk in chunks) or "an empty list"
@@ -48,4 +49,6 @@ def open_on(model: Any, optimizer: Any, options: Options, first_step: int = 0) -
     stage = Stage(chunks)
     checker = Checker(stage, options, first_step=first_step)
     add_replicas(checker, functools.partial(replicas_of, stage, optimizer))
+    if options.rerun:
+        RerunMachineFollower(checker)
     return checker

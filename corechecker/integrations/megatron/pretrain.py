@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from corechecker.checker import Checker, begin_step, check_next, end_step, history
+from corechecker.checker import Checker, begin_step, end_step, history
 from corechecker.errors import CheckError
 from corechecker.integrations.megatron.entry import open_on
 from corechecker.intercept.patches import Patches
@@ -77,11 +77,9 @@ class ProtectedPretrain:
             self._training = True
         if (iteration := given.get("iteration")) is None:
             iteration = history(self.checker).next_step
-        if _is_last(iteration, loop.get_args()):
-            check_next(self.checker)
         # The step lasts until the update, and so includes the passes that Megatron repeats to
-        # validate a result. It compares their bits, so they must all use the same kernels.
-        begin_step(checker := self.checker)
+        # validate a result.
+        begin_step(checker := self.checker, is_last=_is_last(iteration, loop.get_args()))
         try:
             with Patches().wrap(optimizer, "step", functools.partial(_around, _update, checker)):
                 result = step(*args, **kwargs)

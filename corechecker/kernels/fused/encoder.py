@@ -6,9 +6,9 @@ from triton.experimental.gluon import language as gl
 from corechecker.kernels import layout as at
 from corechecker.kernels.fused.ring import (
     COLUMN,
-    PLACE,
     ROW,
     STRUCK,
+    TAG,
     Ring,
     await_full,
     next_turn,
@@ -18,19 +18,9 @@ from corechecker.kernels.fused.ring import (
     view,
 )
 from corechecker.kernels.fused.tools import index_along, some_rows, sync_warps
-from corechecker.kernels.injection import (
-    ACCUMULATOR,
-    Target,
-    rms_of,
-    strike,
-)
-from corechecker.kernels.numerics import (
-    widen_tile,
-)
-from corechecker.kernels.quarters import (
-    column_weight,
-    row_weight,
-)
+from corechecker.kernels.injection import ACCUMULATOR, Target, rms_of, strike
+from corechecker.kernels.numerics import widen_tile
+from corechecker.kernels.quarters import column_weight, row_weight
 
 
 @gluon.jit
@@ -76,8 +66,8 @@ def encode(
     CFG: gl.constexpr,
 ) -> None:
     turn, depth = 0, steps * CFG.BLOCK_K
-    place = read_ticket(ring, await_full(ring, turn), PLACE)
-    while place >= 0:
+    tag = read_ticket(ring, await_full(ring, turn), TAG)
+    while tag >= 0:
         tile_m = read_ticket(ring, turn >> 1, ROW) // CFG.BLOCK_M
         tile_n = read_ticket(ring, turn >> 1, COLUMN) // CFG.BLOCK_N
         a_due, b_due = tile_n, tile_m
@@ -95,12 +85,12 @@ def encode(
                 b_due += tiles_m
             release(ring, stage)
             turn = next_turn(turn, ring)
-        if place & STRUCK != 0:  # in the first step that it encoded of each operand
-            strikes = gl.load(record_at(records, place) + at.CHECKSUM_STRIKES)
+        if tag & STRUCK != 0:  # in the first step that it encoded of each operand
+            strikes = gl.load(record_at(records, tag) + at.CHECKSUM_STRIKES)
             for of_b in range(2):
                 line = gl.where(of_b == 1, tiles_m + tile_n, tile_m).to(gl.int64)
                 first = gl.where(of_b == 1, tile_m, tile_n)
                 if first < steps:
                     struck = encoded + 2 * line * depth + first * CFG.BLOCK_K
                     strike_encoding(struck, depth, table, strikes, CFG.BLOCK_K)
-        place = read_ticket(ring, await_full(ring, turn), PLACE)
+        tag = read_ticket(ring, await_full(ring, turn), TAG)

@@ -5,18 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from corechecker.kernels.blocks import await_previous_kernel
+from corechecker.kernels.blocks import await_previous_kernel, raw_sm
 from corechecker.kernels.fused.encoder import encode
 from corechecker.kernels.fused.loader import load
 from corechecker.kernels.fused.multiplier import multiply
 from corechecker.kernels.fused.ring import TICKET, Ring, allocate
-from corechecker.kernels.fused.tools import in_memory, swizzled, this_sm
-from corechecker.kernels.geometry import count_tiles_n
+from corechecker.kernels.fused.tools import in_memory, swizzled
 from corechecker.kernels.layout import Audit, DeviceBuffers, Injection, Matrix, Problem, Scratch
-from corechecker.kernels.quarters import (
-    count_steps,
-    count_tiles_m,
-)
 
 REGISTERS = 168
 """For each thread at the launch. The multiplier gets those that the other warps give up."""
@@ -42,20 +37,18 @@ def describe(
     return tma.make_tensor_descriptor(x.data, sizes, [stride, 1], BLOCK, swizzled(BLOCK[1]))
 
 
-@gluon.jit(do_not_specialize=["tiles", "share"])
+@gluon.jit(do_not_specialize=["tiles"])
 def fused_kernel(
     p: Problem,
     s: Scratch,
     buffers: DeviceBuffers,
     CFG: gl.constexpr,
-    placement: gl.constexpr,
     faults: Injection,
     tiles: gl.tensor,
-    share: gl.tensor,
     audit: Audit,
     STAGES: gl.constexpr,
 ) -> None:
-    """``out = A·B + bias``. ``placement`` and ``share`` are for the interpreter, and not used."""
+    """``out = A·B + bias``."""
     dtype: gl.constexpr = p.out.data.dtype.element_ty
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     ring = Ring(
@@ -74,8 +67,8 @@ def fused_kernel(
     a = describe(p.a, p.m, p.k, CFG.BLOCK_M, CFG.BLOCK_K, CFG.a_tma)
     b = describe(p.b, p.k, p.n, CFG.BLOCK_K, CFG.BLOCK_N, CFG.b_tma)
     out = describe(p.out, p.m, p.n, CFG.BLOCK_M, CFG.BLOCK_N // 2, "rows")
-    sm, tiles_m, tiles_n = this_sm(), count_tiles_m(p, CFG), count_tiles_n(p, CFG)
-    steps = count_steps(p, CFG)
+    tiles_m, tiles_n = gl.cdiv(p.m, CFG.BLOCK_M), gl.cdiv(p.n, CFG.BLOCK_N)
+    sm, steps = raw_sm(), gl.cdiv(p.k, CFG.BLOCK_K)
     gl.warp_specialize(
         [
             (multiply, (ring, out, staging, p, s, faults.tiles, sm, CFG)),

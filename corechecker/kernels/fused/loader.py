@@ -5,13 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from corechecker.kernels import layout as at
-from corechecker.kernels.blocks import allowance, sign, status_of, take
+from corechecker.kernels.blocks import may_work, sign, status_of, take
 from corechecker.kernels.checksum import PASS
 from corechecker.kernels.fused.ring import (
     COLUMN,
-    PLACE,
     ROW,
     STRUCK,
+    TAG,
     TO_READ_BACK,
     Ring,
     await_empty,
@@ -20,14 +20,9 @@ from corechecker.kernels.fused.ring import (
 )
 from corechecker.kernels.fused.tools import sync_warps, tma_load, unseen_zero
 from corechecker.kernels.geometry import position_of, tile_at
-from corechecker.kernels.injection import (
-    choose,
-)
+from corechecker.kernels.injection import choose
 from corechecker.kernels.layout import Audit, DeviceBuffers, Injection, Problem, Scratch
 from corechecker.kernels.product import is_audited, open_record
-from corechecker.kernels.quarters import (
-    count_tiles_m,
-)
 
 
 @gluon.jit
@@ -61,28 +56,28 @@ def load(
 ) -> None:
     """Also keeps the books, while the loads are in flight."""
     status, queue = status_of(buffers, sm), s.counters + at.PRODUCT_QUEUE
-    share = allowance(queue, tiles, status & at.QUARANTINED != 0)
+    working = may_work(queue, status & at.QUARANTINED != 0)
     watched, opening = status & at.WATCHED != 0, audit.opening & ~status
     turn, done = 0, 0
-    index = take(queue, share, tiles)
+    index = take(queue, working, tiles)
     while index < tiles:
         t = tile_at(p, index, tiles, CFG)
         read_back = is_audited(s, buffers, audit, index, sm, opening) | watched
         state = gl.where(read_back, at.READ_BACK, 0) | gl.where(watched, at.OWED, 0)
         fields = gl.arange(0, at.RECORD, gl.BlockedLayout([1], [32], [1], [0])) + unseen_zero()
         record = open_record(p, s, t, fields, index, state, sm, PASS, CFG)
-        place = position_of(p, t, CFG).to(gl.int32) << 2 | gl.where(read_back, TO_READ_BACK, 0)
+        tag = position_of(p, t, CFG).to(gl.int32) << 2 | gl.where(read_back, TO_READ_BACK, 0)
         on_tile = choose(faults.tiles, sm, faults.launch, index)
         on_checksum = choose(faults.checksums, sm, faults.launch, index)
         if on_tile | on_checksum != 0:
             sync_warps()
             gl.store(record + at.TILE_STRIKES, on_tile)
             gl.store(record + at.CHECKSUM_STRIKES, on_checksum)
-            place |= STRUCK
+            tag |= STRUCK
         stage = await_empty(ring, turn)
         write_ticket(ring, stage, ROW, t.row)
         write_ticket(ring, stage, COLUMN, t.column)
-        write_ticket(ring, stage, PLACE, place)
+        write_ticket(ring, stage, TAG, tag)
         sync_warps()
         for k in range(0, p.k, CFG.BLOCK_K):
             stage = await_empty(ring, turn)
@@ -95,9 +90,10 @@ def load(
         sign(s.b_sms + t.tile_n * CFG.words, sm)
         if watched:
             gl.atomic_or(s.lines + t.tile_m, at.TAINTED, sem="relaxed")
-            gl.atomic_or(s.lines + count_tiles_m(p, CFG) + t.tile_n, at.TAINTED, sem="relaxed")
-        index, opening, done = take(queue, share, tiles), 0, done + 1
-    write_ticket(ring, await_empty(ring, turn), PLACE, -1)
+            of_columns = s.lines + gl.cdiv(p.m, CFG.BLOCK_M)
+            gl.atomic_or(of_columns + t.tile_n, at.TAINTED, sem="relaxed")
+        index, opening, done = take(queue, working, tiles), 0, done + 1
+    write_ticket(ring, await_empty(ring, turn), TAG, -1)
     sync_warps()
     mbarrier.arrive(ring.full.index(turn >> 1))
     # The host compares this with what it queued: a tile that nobody took was not checked.

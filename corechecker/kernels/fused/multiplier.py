@@ -8,12 +8,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from corechecker.kernels import layout as at
+from corechecker.kernels.blocks import raw_sm
 from corechecker.kernels.fingerprint import fingerprint_by
 from corechecker.kernels.fused.ring import (
     COLUMN,
-    PLACE,
     ROW,
     STRUCK,
+    TAG,
     TO_READ_BACK,
     Ring,
     await_full,
@@ -31,7 +32,6 @@ from corechecker.kernels.fused.tools import (
     some_rows,
     swizzled,
     sync_warps,
-    this_sm,
     tma_store,
     unseen_zero,
 )
@@ -53,11 +53,7 @@ from corechecker.kernels.numerics import (
     widen_tile,
 )
 from corechecker.kernels.product import room_in
-from corechecker.kernels.quarters import (
-    lane_weight,
-    row_weight,
-    weight,
-)
+from corechecker.kernels.quarters import lane_weight, row_weight, weight
 
 ROUNDING_STEPS = gl.constexpr("prmt.b32 $1, $3, $4, 0x7632; sub.s32 $0, $2, $1;")
 """Two bf16 values in one word, less the upper halves of two fp32 values."""
@@ -68,7 +64,7 @@ class Work(NamedTuple):
 
     row: Any
     column: Any
-    place: Any
+    tag: Any
     table: Any
 
 
@@ -80,7 +76,7 @@ def tile_of(p: Problem, work: Work, CFG: gl.constexpr) -> Tile:
 @gluon.jit
 def target_of(p: Problem, s: Scratch, work: Work, rms: gl.tensor, CFG: gl.constexpr) -> Target:
     height, width = extent(p, tile_of(p, work, CFG), CFG)
-    strikes = gl.load(record_at(s.suspects, work.place) + at.TILE_STRIKES)
+    strikes = gl.load(record_at(s.suspects, work.tag) + at.TILE_STRIKES)
     return Target(height, width, rms, work.table, strikes)
 
 
@@ -155,19 +151,19 @@ def write_half(
     tma.store_wait(0)
     sync_warps()
     staging.store(result)
-    if work.place & STRUCK != 0:
+    if work.tag & STRUCK != 0:
         strike_output(staging, LEFT, target_of(p, s, work, rms, CFG))
     hopper.fence_async_shared()
     sync_warps()
     tma_store(out, [work.row, work.column + LEFT], staging)
     wrong = misrounded(staging.load(LAYOUT), exact).reshape((gl.num_warps(), 2, 32))
     wrong = gl.reduce_or(wrong, 1)
-    state = record_at(s.suspects, work.place) + at.STATE + 0 * wrong
+    state = record_at(s.suspects, work.tag) + at.STATE + 0 * wrong
     gl.atomic_or(state, gl.full_like(wrong, at.MISROUNDED), wrong != 0, sem="relaxed")
 
 
 @gluon.jit
-def share_lanes(one: gl.tensor, other: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
+def add_lanes(one: gl.tensor, other: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
     """Sums two values over pairs of lanes in one shuffle. The lane with BIT set gets ``other``."""
     upper = index_along(one, 2) & BIT != 0
     given = [gl.where(upper, one, other), gl.full(one.shape, BIT, gl.int32, one.type.layout)]
@@ -178,20 +174,20 @@ def share_lanes(one: gl.tensor, other: gl.tensor, BIT: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def sum_half(acc: gl.tensor) -> gl.tensor:
-    """By warp, row and lane: shares of ``u·C·w``, and in the odd lanes of its terms' squares."""
+    """By warp, row and lane: partial sums of ``u·C·w``, and in the odd lanes of their squares."""
     x = by_lane(acc)
     terms = x * weight(8 * index_along(x, 1) + index_along(x, 3))
     sums = gl.sum(terms.permute((0, 2, 1, 3)).reshape((x.shape[0], 4, 2 * x.shape[1])), 2)
     rows, lanes = index_along(sums, 0) % (x.shape[0] // 2), index_along(sums, 1)
     sums = (sums * (row_weight(rows) * lane_weight(2 * lanes))).reshape((gl.num_warps(), 2, 8, 4))
-    return share_lanes(gl.sum(sums, 1), gl.sum(sums * sums, 1), 1)
+    return add_lanes(gl.sum(sums, 1), gl.sum(sums * sums, 1), 1)
 
 
 @gluon.jit
 def observe(left: gl.tensor, right: gl.tensor, s: Scratch, work: Work) -> None:
-    shares = gl.sum(share_lanes(sum_half(left), sum_half(right), 2), 1)
-    of_warp = (work.place >> 2) * gl.num_warps() + index_along(shares, 0)
-    gl.store(s.observed + (4 * of_warp + index_along(shares, 1)).to(gl.uint32), shares)
+    partials = gl.sum(add_lanes(sum_half(left), sum_half(right), 2), 1)
+    of_warp = (work.tag >> 2) * gl.num_warps() + index_along(partials, 0)
+    gl.store(s.observed + (4 * of_warp + index_along(partials, 1)).to(gl.uint32), partials)
 
 
 @gluon.jit
@@ -202,7 +198,7 @@ def read_back(p: Problem, s: Scratch, work: Work, CFG: gl.constexpr) -> None:
     gl.inline_asm_elementwise(ARRIVED, "=r", [], gl.int32, False, 1)
     sync_warps()
     rows, columns = some_rows(CFG.BLOCK_N)
-    t, record = tile_of(p, work, CFG), record_at(s.suspects, work.place)
+    t, record = tile_of(p, work, CFG), record_at(s.suspects, work.tag)
     gl.store(record + at.OWNER_RESULT, fingerprint_by(p.out, p, t, rows, columns, CFG))
     if CFG.has_addend:
         gl.store(record + at.ADDEND, fingerprint_by(p.addend, p, t, rows, columns, CFG))
@@ -229,10 +225,10 @@ def multiply(
 ) -> None:
     LAYOUT: gl.constexpr = accumulator_layout(gl.num_warps(), CFG.BLOCK_N)
     turn = 0
-    place = read_ticket(ring, await_full(ring, turn), PLACE)
-    while place >= 0:
+    tag = read_ticket(ring, await_full(ring, turn), TAG)
+    while tag >= 0:
         stage = turn >> 1
-        work = Work(read_ticket(ring, stage, ROW), read_ticket(ring, stage, COLUMN), place, table)
+        work = Work(read_ticket(ring, stage, ROW), read_ticket(ring, stage, COLUMN), tag, table)
         # The first step stands apart, so that the last tile's registers are free in its epilogue.
         zeros = gl.zeros((CFG.BLOCK_M, CFG.BLOCK_N), gl.float32, LAYOUT)
         pending, turn = start_step(ring, stage, zeros, False, CFG), next_turn(turn, ring)
@@ -246,7 +242,7 @@ def multiply(
         release(ring, stage)
 
         rms = 0.0
-        if place & STRUCK != 0:
+        if tag & STRUCK != 0:
             height, width = extent(p, tile_of(p, work, CFG), CFG)
             rms = rms_of(acc, height, width)
             acc = strike_accumulator(acc, room_in(s, CFG), target_of(p, s, work, rms, CFG))
@@ -254,9 +250,9 @@ def multiply(
         observe(left, right, s, work)
         write_half(left, 0, out, staging, p, s, work, rms, CFG)
         write_half(right, CFG.BLOCK_N // 2, out, staging, p, s, work, rms, CFG)
-        if place & TO_READ_BACK != 0:
+        if tag & TO_READ_BACK != 0:
             read_back(p, s, work, CFG)
-        place = read_ticket(ring, await_full(ring, turn), PLACE)
+        tag = read_ticket(ring, await_full(ring, turn), TAG)
     tma.store_wait(0)
-    if this_sm() != sm:
+    if raw_sm() != sm:
         gl.atomic_or(s.counters + at.MOVED, 1, sem="relaxed")

@@ -7,15 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from corechecker.kernels import layout as at
-from corechecker.kernels.fused.tools import (
-    in_memory,
-    swizzled,
-    sync_warps,
-)
+from corechecker.kernels.fused.tools import in_memory, swizzled, sync_warps
 
-# A ticket goes with a tile's first step. Its PLACE is the tile's position in the scratch, above two
+# A ticket goes with a tile's first step. Its TAG is the tile's position in the scratch, above two
 # flags, or -1 after the last tile.
-ROW, COLUMN, PLACE, TICKET = map(gl.constexpr, range(4))
+ROW, COLUMN, TAG, TICKET = map(gl.constexpr, range(4))
 STRUCK, TO_READ_BACK = gl.constexpr(1), gl.constexpr(2)
 
 
@@ -78,8 +74,8 @@ def read_ticket(ring: Ring, stage: gl.tensor, CELL: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def record_at(records: gl.tensor, place: gl.tensor) -> gl.tensor:
-    return records + (place & ~3).to(gl.uint32).to(gl.int64) * (at.RECORD // 4)
+def record_at(records: gl.tensor, tag: gl.tensor) -> gl.tensor:
+    return records + (tag & ~3).to(gl.uint32).to(gl.int64) * (at.RECORD // 4)
 
 
 @gluon.jit

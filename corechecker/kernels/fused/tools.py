@@ -33,11 +33,6 @@ def index_along(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def this_sm() -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def unseen_zero() -> gl.tensor:
     """What this is added to, the compiler cannot work out ahead of a loop and hold in registers."""
     return gl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)

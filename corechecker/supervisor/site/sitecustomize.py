@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 WATCHED = (
     "torch",
     "torch._dynamo.eval_frame",
+    "torch.distributed.algorithms.join",
+    "accelerate.accelerator",
+    "transformers.generation.utils",
     "transformers.trainer",
+    "pytorch_lightning.trainer.trainer",
     "lightning.pytorch.trainer.trainer",
-    "corechecker.checker",
-    "corechecker.recovery.checkpoints",
 )
 
 

@@ -15,11 +15,13 @@ from pathlib import Path
 
 import torch
 import torch._dynamo
+import torch._inductor.compile_fx
 from torch import nn
 
 import corechecker.checker
-from corechecker.records import journal
+from corechecker.record import journal
 from corechecker.supervisor import settings
+from tests.supervisor.jobs import scenarios
 
 STEPS = 4
 weights = []
@@ -204,6 +206,60 @@ def nothing_to_check():
         update(optimizer)
 
 
+def frozen_backbone():
+    model, optimizer = make()
+    for _ in range(STEPS):
+        with torch.no_grad():
+            features = model.first(batch())
+        model.second(features).square().mean().backward()
+        update(optimizer)
+
+
+def serves_afterwards():
+    from corechecker.supervisor import loop
+
+    model, optimizer = make()
+    model(batch()).backward()
+    update(optimizer)
+    loop.MOST_CALLS = 6  # a pass has three
+    with torch.no_grad():
+        for _ in range(7):
+            model(batch())
+
+
+def odd_modules():
+    class Listing(nn.Sequential):
+        def parameters(self):
+            return list(super().parameters())
+
+    model = Listing(nn.LazyLinear(16), Net())
+    weights.append(model[1].second.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(STEPS):
+        model(batch()).backward()
+        update(optimizer)
+    torch.export.export(model, (batch(),), strict=True)
+
+
+def trains_in_a_fork():
+    accumulation()
+    if not (child := os.fork()):
+        accumulation()
+        atexit._run_exitfuncs()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def our_hook_fails():
+    from corechecker.supervisor import loop
+
+    model, optimizer = make()
+    for _ in range(STEPS):
+        model(batch()).backward()
+        update(optimizer)
+        loop.begin_step = None
+
+
 def lightning(own=False):
     import lightning
 
@@ -227,6 +283,20 @@ def lightning(own=False):
     callbacks = [CoreCheckerCallback()] * own
     trainer = lightning.Trainer(max_steps=STEPS, accelerator="cpu", callbacks=callbacks, **quiet)
     trainer.fit(Module(), torch.utils.data.DataLoader([batch()] * STEPS, batch_size=None))
+
+
+def lightning_fails():
+    import corechecker.integrations.lightning as ours
+
+    ours.begin_step = None
+    lightning()
+
+
+def trl_fails():
+    from corechecker.hf_patches import callback
+
+    callback.end_step = None
+    trl()
 
 
 def lightning_with_our_callback():
@@ -272,6 +342,26 @@ def trl_with_our_callback():
     trl(own=True)
 
 
+def sweep():
+    """Two seeds, and then a third that names a checkpoint of the second's."""
+    from tests.supervisor.jobs import trainer
+
+    for folder, start in ("one", None), ("two", None), ("two", "two/checkpoint-2"):
+        run = trainer.make(folder, 12)
+        run.args.max_steps = STEPS
+        run.train(start)
+
+
+def evaluates_first():
+    """With an optimizer of the script's, so that we are waiting for a loop of its own."""
+    from tests.supervisor.jobs import trainer
+
+    run = trainer.make("out", 12)
+    run.optimizer = torch.optim.SGD(run.model.parameters(), 0.1)
+    run.can_return_loss = True
+    run.evaluate(run.train_dataset[:8])
+
+
 def done():
     outcome["steps"] += 1
     outcome["weights"] = [weight.detach().clone() for weight in weights]
@@ -289,17 +379,18 @@ def run(name):
     torch.manual_seed(0)
     with warnings.catch_warnings(record=True) as warned:
         try:
-            globals()[loop]()
+            (scenarios.ALL.get(loop) or globals()[loop])()
         except corechecker.CorruptionError as error:
             outcome["layers"] = sorted({str(finding.layer) for finding in error.findings})
-            outcome["untouched"] = all(map(torch.equal, weights, outcome["weights"]))
+            outcome["untouched"] = all(map(torch.equal, weights, outcome.get("weights", ())))
     outcome["warnings"] = [str(each.message) for each in warned]
     Path("outcome.json").write_text(json.dumps(outcome | {"weights": None}))
 
 
 if __name__ == "__main__":
     outcome = {"steps": 0}
-    for library in {"lightning": "lightning", "trl": "trl.trainer.sft_trainer"}.items():
+    libraries = {"lightning": "lightning", "trl": "trl.trainer.sft_trainer"}
+    for library in (libraries | {"fit": "pytorch_lightning"}).items():
         if any(name.startswith(library[0]) for name in sys.argv[1:]):
             __import__(library[1])
     gc.freeze()
@@ -308,4 +399,4 @@ if __name__ == "__main__":
             run(name)
             atexit._run_exitfuncs()
             os._exit(0)  # the rest of Python's exit takes longer than the loop
-        os.waitpid(child, 0)
+        Path(name, "status").write_text(str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))

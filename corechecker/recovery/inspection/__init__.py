@@ -1,0 +1,1 @@
+"""Looks at checkpoints on the disk, whoever wrote them, and changes nothing."""
