@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from corechecker import torch_private
+from corechecker.checks.rewind import HOST_GENERATORS, SavedState
 from corechecker.datatypes.op_call import tensors_in
 from corechecker.distributed import is_distributed
 from corechecker.intercept.overrides import on_this_thread
@@ -96,33 +97,11 @@ def preserved(
     modules: Iterable[nn.Module], generators: Iterable[torch.Generator]
 ) -> Iterator[None]:
     """Puts back the generators, and the modules' attributes with what they directly hold."""
-    containers: dict[int, tuple[Any, Any]] = {}
-    tensors: dict[int, tuple[Tensor, Tensor]] = {}
-    states = {generator: generator.get_state() for generator in generators}
+    parts: list[Any] = [*generators, *(HOST_GENERATORS if is_alone() else ())]
     for module in modules:
-        for x in vars(module), *vars(module).values(), *torch_private.own_tensors(module)[1]:
-            if isinstance(x, dict | list):
-                containers[id(x)] = x, dict(x) if isinstance(x, dict) else list(x)
-            elif isinstance(x, torch.Generator):
-                states[x] = x.get_state()
-            elif isinstance(x, Tensor) and torch_private.local_data(x) is x:
-                tensors[id(x)] = x, x.detach().clone()
+        parts += vars(module), *vars(module).values(), *torch_private.own_tensors(module)[1]
+    state = SavedState(parts)
     try:
         yield
     finally:
-        for container, before in containers.values():
-            if isinstance(container, list):
-                container[:] = before
-                continue
-            for key in container.keys() - before.keys():  # not cleared: others may be reading it
-                del container[key]
-            for key, value in before.items():
-                if container.get(key) is not value:
-                    container[key] = value
-        for tensor, values in tensors.values():
-            if tensor.shape != values.shape:
-                tensor.data = values
-            elif not torch.equal(tensor, values):
-                tensor.data.copy_(values)
-        for generator, state in states.items():
-            generator.set_state(state)
+        state.restore()

@@ -11,19 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from corechecker import torch_private
+from corechecker.checks.rewind import SavedState
 from corechecker.intercept.patches import Patches
+from corechecker.runtime.inventory import Inventory
 from corechecker.runtime.peaks import highest, noting_peaks
-from corechecker.runtime.rewind import Inventory, SavedState
 from corechecker.runtime.trigger import Readings
 
 T = TypeVar("T")
+
+_running: list["Passes"] = []
 
 
 class Passes:
     """Of one step. A trainer sets the attributes that apply to it before the first pass."""
 
-    def __init__(self, model: nn.Module, inventory: Inventory) -> None:
-        self._model, self._inventory = model, inventory
+    def __init__(self, model: nn.Module, inventory: Inventory, patches: Patches) -> None:
+        self._model, self._inventory, self._patches = model, inventory, patches
         self.others: Callable[[], Iterable[object]] = tuple
         """Besides the model, what holds state that the passes change."""
 
@@ -54,8 +57,12 @@ class Passes:
             loss, self.norm = with_clipping(work, clip)
             return loss
 
-        with Patches().wrap(torch.amp.GradScaler, "scale", self._noting_scaler):
+        self._patches.wrap(torch.amp.GradScaler, "scale", _noting_scaler)
+        _running.append(self)
+        try:
             return self.add(whole, whole)
+        finally:
+            _running.remove(self)
 
     def add(self, first: Callable[[], T], again: Callable[..., T], *inputs: Any) -> T:
         """Runs one pass, ``first()``. Its rerun is ``again(*inputs)``. Both give the loss."""
@@ -90,9 +97,7 @@ class Passes:
         if self._versions != list(map(torch_private.version, self._fixed)):
             return "its passes change a weight, a large buffer or their batch in place"
         if not self._inventory.is_whole():
-            return (
-                "a module has changed an attribute that it seldom does, of which there is no copy"
-            )
+            return "an attribute or a generator that seldom changes has done so, and has no copy"
         parameters = list(self._model.parameters())
         if not _gradients(parameters):
             return "its passes leave no gradients in the model"
@@ -102,7 +107,7 @@ class Passes:
 
     def run_again(self) -> None:
         """Each pass finds what the program had changed before it, such as by loading a batch."""
-        self._after = SavedState(Inventory(self._model), self.others())
+        self._after, _ = Inventory(self._model).save(self.others())
         for parameter in self._model.parameters() if self.clear_gradients else ():
             parameter.grad = parameter.grad.zero_() if self._is_held(parameter) else None  # type: ignore[union-attr]
         if self.scaler is not None and self.scaler.is_enabled():
@@ -127,9 +132,9 @@ class Passes:
         return noting_peaks(norm, self._peaks, work)
 
     def _record(self, again: Callable[..., Any], inputs: Sequence[Any]) -> None:
-        state = SavedState(self._inventory, self.others())
-        again = functools.partial(again, *_copied(inputs, state.left_out))
-        fixed = [x for x in state.left_out if not x.is_inference()]  # which have no version
+        state, fixed = self._inventory.save(self.others())
+        again = functools.partial(again, *_copied(inputs, fixed))
+        fixed = [x for x in fixed if not x.is_inference()]  # which have no version
         if not self._recorded:
             fixed += self._inventory.parameters
             self._note_gradients()
@@ -145,12 +150,14 @@ class Passes:
         held = self._held.get(id(parameter.grad))
         return held is not None and held() is parameter.grad
 
-    def _noting_scaler(self, scale: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.scaler = scaler
-            return scale(scaler, *args, **kwargs)
 
-        return noted
+def _noting_scaler(scale: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for passes in _running:
+            passes.scaler = scaler
+        return scale(scaler, *args, **kwargs)
+
+    return noted
 
 
 def with_clipping(work: Callable[[], T], clip: Callable[[], Any] | None) -> tuple[T, Any]:

@@ -10,8 +10,9 @@ from torch import nn
 
 from corechecker.distributed import NoAnswerError, Peers
 from corechecker.errors import CheckError
+from corechecker.intercept.patches import Patches
+from corechecker.runtime.inventory import Inventory
 from corechecker.runtime.passes import Passes
-from corechecker.runtime.rewind import Inventory
 from corechecker.runtime.trigger import (
     Anomaly,
     Backoff,
@@ -22,7 +23,7 @@ from corechecker.runtime.trigger import (
 )
 
 INVENTORY_EVERY = 100
-"""In steps. The first step may still add state, so the second has a new one too."""
+"""In steps. The first step may still add state, so the second shows what changes."""
 
 _NAMES = "a loss", "a gradient norm", "an activation"
 _UNRECORDED = "that takes checker.run(work), a Trainer, or Lightning's automatic optimization"
@@ -55,14 +56,15 @@ class StepReruns:
         self._anomaly = Anomaly.NONE
         self._inventory: Inventory | None = None
         self._recordings = 0
+        self._patches = Patches()
 
     def record(self, model: nn.Module) -> Passes:
-        if self._inventory is None or self._recordings % INVENTORY_EVERY == 1:
+        if self._inventory is None or self._recordings == 1:
             self._inventory = Inventory(model)
         elif self._recordings % INVENTORY_EVERY == 2:
-            self._inventory.settle()
+            self._inventory = Inventory(model, self._inventory)
         self._recordings += 1
-        passes = Passes(model, self._inventory)
+        passes = Passes(model, self._inventory, self._patches)
         passes.obstacle = self.obstacle
         return passes
 
@@ -125,6 +127,7 @@ class StepReruns:
     def close(self) -> None:
         """Lets go of the model."""
         self._inventory = None
+        self._patches.remove()
 
     def _anomalies(self) -> list[Anomaly]:
         return list(map(RecentRange.judge, self._ranges, self._latest))

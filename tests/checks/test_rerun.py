@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import itertools
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -59,7 +61,7 @@ class Averaging(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        self.seen.append(torch.rand(()))
+        self.seen.append(torch.rand(()) + random.random() + np.random.rand())
         self.mean.data.mul_(0.9)
         return x * self.mean.item()
 
@@ -115,12 +117,14 @@ def test_the_reruns_have_the_autocast_of_their_run():
     assert one_step(model, step).unchecked == {REPEATS: 1}
 
 
-def test_the_reruns_leave_the_modules_and_the_generator_as_they_were():
+def test_the_reruns_leave_the_modules_and_the_generators_as_they_were():
     def trained(model, step):
-        torch.manual_seed(1)
+        for seed in torch.manual_seed, random.seed, np.random.seed:
+            seed(1)
         step(model)
         state = model.blocks[0][1]
-        return state.calls, len(state.seen), state.mean.item(), torch.rand(()).item()
+        draws = torch.rand(()).item(), random.random(), np.random.rand()
+        return state.calls, len(state.seen), state.mean.item(), draws
 
     model = Stack(Averaging, blocks=1, use_reentrant=False)
     plain = trained(copy.deepcopy(model), lambda model: model().backward())

@@ -20,7 +20,7 @@ from corechecker import CorruptionError
 from corechecker.faults import Fault, inject
 from corechecker.recovery import Checkpoints
 from corechecker.reporting.summary import summarise
-from corechecker.runtime import judge, rewind
+from corechecker.runtime import inventory, judge, step_rerun
 from corechecker.runtime.trigger import Anomaly, RecentRange, are_apart
 from tests import parallel
 from tests.models import same_weights
@@ -263,7 +263,7 @@ def test_an_unresolved_step_is_run_again_and_keeps_its_finding(strikes):
 def test_what_cannot_be_run_again_is_said_once_and_not_trusted(
     habit, reason, caplog, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(rewind, "MOST_BYTES", 1000)
+    monkeypatch.setattr(inventory, "MOST_BYTES", 1000)
     model, calls = nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.Linear(8, 8)), []
     model.register_buffer("table", torch.zeros(100_000))
     optimizer, checkpoints = torch.optim.SGD(model.parameters(), lr=0), Checkpoints(tmp_path)
@@ -401,7 +401,36 @@ def test_a_step_that_changes_what_no_earlier_one_did_is_not_run_on_the_changed_s
             with inject(*faults):
                 checker.run(work)
     assert (model.scale, checker.report().steps_rerun) == (2, 0)
-    assert "an attribute that it seldom does" in caplog.text
+    assert "that seldom changes" in caplog.text
+
+
+@pytest.mark.parametrize("rarely", ["appends", "random", "numpy"])
+def test_what_seldom_changes_is_saved_from_the_next_inventory_on(rarely, monkeypatch):
+    monkeypatch.setattr(step_rerun, "INVENTORY_EVERY", 4)
+
+    class Noting(nn.Sequential):
+        pass
+
+    model, drawn = Noting(nn.Linear(8, 8), nn.SiLU()), []
+    model.notes = {"steps": []}
+    change = {
+        "appends": lambda: model.notes["steps"].append(0) or len(model.notes["steps"]),
+        "random": random.random,
+        "numpy": np.random.rand,
+    }[rarely]
+
+    def work(changes):
+        drawn.extend([change()] if changes else [])
+        (loss := model(torch.ones(4, 8)).sum()).backward()
+        return loss
+
+    with corechecker.protect(model, every=100) as checker:
+        for step in range(12):
+            model.zero_grad()
+            with inject(*[NAN] * (changes := step in (3, 11))):
+                checker.run(functools.partial(work, changes))
+            assert checker.report().steps_recovered == checker.report().steps_rerun == (step == 11)
+    assert drawn[0] != drawn[1] == drawn[2]
 
 
 def test_a_rerun_repeats_the_devices_dropout(torch_device):
