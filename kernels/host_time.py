@@ -41,7 +41,9 @@ from corechecker.kernels import layout
 from corechecker.launch import gemm
 from corechecker.launch.fingerprint import Fingerprinter
 from corechecker.runtime import device_registry
+from corechecker.runtime.inventory import Inventory
 from corechecker.runtime.router import ROUTER
+from corechecker.runtime.step_rerun import INVENTORY_EVERY
 from eval.arguments import at_least
 from eval.models import MODELS, checkpointing, usual_attention
 from scripts.recompute_bytes import recompute_bytes
@@ -183,7 +185,7 @@ def trigger(model: Any, steps: int) -> dict[str, float]:
     """What being ready for a rerun adds to a healthy step, which here is an unchecked one.
 
     That is too little for a difference of two steps, so each step's passes are taken out of it.
-    The gradients' norm is the trainer's, or else our own.
+    The gradients' norm is the trainer's, or else our own. The inventory counts at its share.
     """
     ids, inside, norm = torch.randint(WIDTHS["vocab_size"], (1, TOKENS)), [0.0], torch.ones(())
 
@@ -208,7 +210,13 @@ def trigger(model: Any, steps: int) -> dict[str, float]:
         assert not checker.report().steps_rerun
         return statistics.median(shares[WARM_STEPS:])
 
+    def inventory() -> float:
+        earlier = Inventory(model)
+        work()
+        return seconds(lambda: Inventory(model, earlier)) / inside[0]
+
     base = added(without)
+    base -= statistics.median(inventory() for _ in range(PROFILING_STEPS)) / INVENTORY_EVERY
     return {
         "trigger_percent": 100 * (added(lambda each: each.run(work, clip=lambda: norm)) - base),
         "trigger_percent_own_norm": 100 * (added(lambda each: each.run(work)) - base),

@@ -4,6 +4,7 @@ That is the random states, the buffers, and the attributes of the program's own 
 trainer. Every step saves them, so what has never been seen to change is only watched.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -67,14 +68,19 @@ class Inventory:
 
 
 def _holders(model: nn.Module) -> list[Attributes]:
-    """torch's own layers keep all state in buffers, and its wrappers' state is theirs to keep."""
     holders = []
     for module in torch_private.all_modules(model):
         if buffers := vars(module)["_buffers"]:
             holders.append(buffers)
-        if not all(x.__module__.startswith(("torch.", "builtins")) for x in type(module).__mro__):
+        if not _is_torchs(type(module).__mro__):
             holders.append(vars(module))
     return holders
+
+
+@functools.lru_cache(1024)
+def _is_torchs(bases: tuple[type, ...]) -> bool:
+    """Its own layers keep all state in buffers, and its wrappers' state is theirs to keep."""
+    return all(each.__module__.startswith(("torch.", "builtins")) for each in bases)
 
 
 def _parts(holder: Attributes) -> list[Any]:
