@@ -114,3 +114,7 @@ def traffic():
         yield sizes
     finally:
         dist.all_reduce = all_reduce
+
+
+def small_gemm():
+    torch.eye(2) @ torch.eye(2)

@@ -1,13 +1,10 @@
 """Real processes reach one verdict."""
 
 import contextlib
-import datetime
 import os
 import socket
 import subprocess
 import sys
-import threading
-import time
 import types
 from pathlib import Path
 
@@ -15,16 +12,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import _functional_collectives as functional
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 import corechecker
 from corechecker import CheckError, CorruptionError, Report, distributed
 from corechecker.devices.simulated import device as simulated
 from corechecker.faults import Fault, inject
-from corechecker.runtime import checks, consensus, observations
+from corechecker.runtime import consensus, observations
 from corechecker.runtime.attribution import Attributor
 from corechecker.runtime.observations import MOST_FINDINGS
 from corechecker.runtime.router import ROUTER
@@ -37,10 +32,10 @@ from tests.parallel import (
     mlp,
     on_each_of,
     same_on_all,
+    small_gemm,
     traffic,
     train,
 )
-from tests.processes import on_ranks
 
 GEMMS = ("aten::mm", "aten::addmm", "aten::bmm")
 
@@ -58,10 +53,6 @@ def innermost_gemms(events):
         return any(child.name in GEMMS or has_gemm(child) for child in event.cpu_children)
 
     return sum(event.name in GEMMS and not has_gemm(event) for event in events)
-
-
-def small_gemm():
-    torch.eye(2) @ torch.eye(2)
 
 
 @pytest.mark.parametrize(
@@ -173,140 +164,6 @@ def test_a_step_that_was_never_left_does_not_disturb_the_next_checker():
     with corechecker.protect(nn.Identity()) as checker, checker.step():
         small_gemm()
     assert same_on_all(dict(distributed._meetings).popitem()[1])
-
-
-@on_each_of(3)
-def test_an_exception_on_some_ranks_reaches_the_rest_and_all_can_go_on():
-    rank, model = dist.get_rank(), mlp()
-    distributed._FIRST_LOOK, distributed.GRACE = 0.01, 60
-
-    def step(checker, failing, *faults):
-        with inject(*faults), checker.step():
-            backward(model)
-            if rank in failing:
-                raise MemoryError("no room")
-
-    with corechecker.protect(model) as checker:
-        for failing in ([1], [0, 2], [0, 1, 2]):
-            expected = MemoryError if rank in failing else CheckError
-            with pytest.raises(expected, match="no room"):
-                step(checker, failing)
-            step(checker, [])
-        with pytest.raises(MemoryError if rank == 1 else CorruptionError):
-            step(checker, [1], Fault(sm=17, bit=28, rank=1))
-    assert checker.report().faulty_sms == {"simulated-1": [17]}
-    assert (checker.report().steps_checked, checker.report().last_clean_step) == (3, 5)
-
-
-def fail_before_the_gradients_are_reduced():
-    distributed.GRACE = 0.2
-    model = DistributedDataParallel(mlp())
-    try:
-        with corechecker.protect(model) as checker, checker.step():
-            backward(model) if dist.get_rank() == 0 else 1 / 0
-    except Exception as error:
-        return type(error).__name__
-    return None
-
-
-def test_an_exception_is_not_held_up_by_ranks_inside_the_models_collective():
-    # Had the verdict been paired with DDP's all-reduce, gloo would have aborted the process.
-    waiting, failed = on_ranks(2, fail_before_the_gradients_are_reduced)
-    assert (waiting, failed) == ("RuntimeError", "ZeroDivisionError")
-
-
-@on_each_of(2)
-def test_a_rank_that_comes_after_another_has_left_is_told_why():
-    distributed._FIRST_LOOK, distributed.GRACE = 0.01, 0.05
-    rank, store = dist.get_rank(), dist.group.WORLD.get_group_store()
-
-    def step():
-        with corechecker.protect(nn.Identity()) as checker, checker.step():
-            small_gemm()
-            if rank:
-                raise MemoryError("no room")
-            store.wait(["done 1"])
-
-    told = "no room" if rank else r"on rank 1, the step raised MemoryError.*restart"
-    with pytest.raises(MemoryError if rank else CheckError, match=told):
-        step()
-    store.set(f"done {rank}", "")
-    store.wait(["done 0"])
-
-
-@on_each_of(3)
-def test_gpus_that_are_held_in_a_collective_do_not_hold_up_an_exception():
-    """Rank 1 raises. Its GPU and rank 0's never finish, as behind an unmatched NCCL call."""
-    distributed._FIRST_LOOK, distributed.GRACE = 0.01, 0.2
-    rank, store = dist.get_rank(), dist.group.WORLD.get_group_store()
-
-    def held(device):
-        threading.Event().wait(30)
-        store.set("held", "")
-
-    def step():
-        with corechecker.protect(nn.Identity()) as checker, checker.step():
-            small_gemm()
-            if rank < 2:
-                simulated.SimulatedDevice.synchronize = simulated.SimulatedDevice.drain = held
-            if rank == 1:
-                raise MemoryError("no room")
-
-    with pytest.raises(MemoryError if rank == 1 else CheckError, match="no room"):
-        step()
-    assert not store.check(["held"])
-    store.set(f"done {rank}", "")
-    store.wait([f"done {other}" for other in range(3)])
-
-
-@on_each_of(2)
-def test_a_slow_gpu_is_waited_for():
-    distributed._FIRST_LOOK, distributed.GRACE = 0.01, 0.02
-    simulated.SimulatedDevice.synchronize = lambda device: time.sleep(0.2)
-    with corechecker.protect(nn.Identity()) as checker, checker.step():
-        small_gemm()
-    assert checker.report().steps_checked == 1
-
-
-@on_each_of(2)
-def test_a_long_first_wait_is_explained():
-    distributed._HINT, store = 0.01, dist.group.WORLD.get_group_store()
-    distributed._LOG = types.SimpleNamespace(
-        warning=lambda text, size: store.set("said", text % size)
-    )
-    with corechecker.protect(nn.Identity()) as checker, checker.step():
-        small_gemm()
-        if dist.get_rank():
-            assert b"All 2 ranks must open a checker" in store.get("said")
-
-
-def lose_a_rank(how):
-    group = dist.new_group(timeout=datetime.timedelta(seconds=2 if how == "freezes" else 60))
-    rank, model, store = dist.get_rank(), mlp(), dist.group.WORLD.get_group_store()
-    dist.barrier()
-    checker = corechecker.protect(model, process_group=group)
-    try:
-        with inject(Fault(sm=17, bit=28, rank=0)), checker.step():
-            backward(model)
-            if rank == 2:
-                if how == "freezes":
-                    store.wait(["done 0", "done 1"])
-                os._exit(1)
-            started = time.monotonic()
-    except (CheckError, CorruptionError) as error:
-        store.set(f"done {rank}", "")
-        in_time = time.monotonic() - started < 50
-        return type(error), "did not answer" in str(error), in_time, checker.report().faulty_sms
-    return "no error"
-
-
-@pytest.mark.parametrize("how", ["dies", "freezes"])
-def test_a_lost_rank_gives_the_others_an_error_and_they_keep_their_findings(how):
-    assert on_ranks(3, lose_a_rank, how) == [
-        (CorruptionError, True, True, {"simulated-0": [17]}),
-        (CheckError, True, True, {}),
-        None,
-    ]
 
 
 @on_each_of(2)
@@ -427,78 +284,6 @@ def test_accelerate_launch(loop, tmp_path):
     assert first.findings == second.findings
     assert {(f.step, f.rank, f.sm) for f in first.findings} == {(2, 1, 17)}
     assert (first.steps, first.steps_checked, first.replica_checks) == (3, 3, 2)
-
-
-@on_each_of(2)
-def test_a_recomputation_that_a_partner_spoiled_accuses_no_healthy_gpu():
-    class Summing(nn.Module):
-        def forward(self, x):
-            total = x.detach().clone()
-            dist.all_reduce(total)
-            return x + total
-
-    model = nn.Sequential(nn.Linear(16, 16), nn.SiLU(), Summing(), nn.Linear(16, 16))
-
-    def blamed(fault):
-        checker = corechecker.protect(model, twins=0, replicas_every=0)
-        with pytest.raises(CorruptionError) as caught, checker, inject(fault), checker.step():
-            checkpoint(model, torch.randn(8, 16), use_reentrant=False).sum().backward()
-        return [(f.rank, f.op, f.tied_with) for f in caught.value.findings]
-
-    assert blamed(Fault(op="saved", rank=1)) == [(0, "checkpoint", (1,)), (1, "saved", None)]
-    both = [(0, "checkpoint", (1,)), (1, "checkpoint", (0,))]
-    assert blamed(Fault(op="silu", call=0, rank=1)) == both
-
-
-@on_each_of(2)
-def test_a_reduction_that_may_not_repeat_excuses_what_a_checkpoint_computes_after_it():
-    model, world = mlp(), dist.group.WORLD
-    reductions = {
-        "allreduce_": lambda x: dist.all_reduce(x) or x,
-        "_reduce_scatter_base_": lambda x: dist.reduce_scatter_tensor(y := x[:1] * 1, x) or y,
-        "allreduce_coalesced_": lambda x: functional.all_reduce_coalesced([x], "sum", world)[0] * 1,
-    }
-
-    def step(reduce, repeats):
-        checks.reductions_repeat = lambda gpu: repeats
-        rounding = iter([0.0, 1e-3])
-
-        def layer(x):
-            total = reduce(torch.ones(2))[0]
-            assert total == 2
-            return model(x + total + next(rounding))
-
-        with corechecker.protect(model) as checker, checker.step():
-            x = torch.ones(4, 16, requires_grad=True)
-            checkpoint(layer, x * 1, use_reentrant=True).sum().backward()
-        return checker.report()
-
-    for op, reduce in reductions.items():
-        assert step(reduce, repeats=False).unchecked == {f"recompute ({op} does not repeat)": 1}
-        with pytest.raises(CorruptionError):
-            step(reduce, repeats=True)
-
-
-@pytest.mark.parametrize(
-    ("capability", "driver", "nvls", "repeats"),
-    [
-        ((9, 0), "550.54.15", "1", False),
-        ((9, 0), None, "1", False),
-        ((9, 0), "570.86.10", "1", True),
-        ((9, 0), "550.54.15", "0", True),
-        ((8, 0), "550.54.15", "1", True),
-    ],
-)
-def test_where_reductions_repeat(monkeypatch, tmp_path, capability, driver, nvls, repeats):
-    if driver:
-        text = f"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {driver}  Release Build"
-        (tmp_path / "version").write_text(f"{text}\nGCC version:  gcc version 12.3.0\n")
-    monkeypatch.setattr(distributed, "_DRIVER", tmp_path / "version")
-    monkeypatch.setattr(distributed, "_driver", distributed._driver.__wrapped__)
-    monkeypatch.setattr(distributed, "is_distributed", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: capability)
-    monkeypatch.setenv("NCCL_NVLS_ENABLE", nvls)
-    assert distributed.reductions_repeat(torch.device("cuda", 0)) == repeats
 
 
 @on_each_of(1)
