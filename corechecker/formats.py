@@ -84,6 +84,9 @@ class Format(NamedTuple):
     def header(self) -> dict[str, Any]:
         return {"format": self.name, "version": self.version}
 
+    def dumps(self, **fields: object) -> str:
+        return json.dumps(self.header | fields, indent=1)
+
     def check(self, fields: object, source: object) -> dict[str, Any]:
         """Returns what was stored beside the header, in this version or an earlier one.
 
@@ -105,6 +108,8 @@ REPORT = Format("corechecker-report", 4, otherwise="not a corechecker report")
 EVENTS = Format("corechecker-events", 2)
 SUMMARY = Format("corechecker-summary", 3)
 DEVICES = Format("corechecker-devices", 2)
+CHECKPOINTS = Format("corechecker-checkpoints")
+SELFTEST, DEMO = Format("corechecker-selftest", 2), Format("corechecker-demo")
 LISTING = Format("corechecker-listing")
 NOTICE = Format("corechecker-notice")
 VENDOR_GPU = Format("corechecker-gpu")

@@ -11,21 +11,26 @@ from typing import Annotated, Any
 
 import typer
 
-from corechecker.cli.usage import COULD_NOT_CHECK, UsageError
+from corechecker.cli.usage import UsageError
 from corechecker.errors import CheckError
 from corechecker.identity import __version__
+from corechecker.reporting.messages import CLEAN, CORRUPTION
 
 COMMANDS = ("run", "demo", "selftest", "scan", "replay", "report", "checkpoints", "devices")
+_STATUS, _COULD_NOT_CHECK = {CLEAN: 0, CORRUPTION: 1}, 2
 
 
-def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Explains a bad path or a failing output. On a broken pipe Typer would exit with 1."""
+def _guarded(command: Callable[..., str]) -> Callable[..., None]:
+    """Exits by the command's verdict, or explains a bad path or a failing output.
+
+    On a broken pipe Typer would exit with 1.
+    """
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
             try:
-                command(**options)
+                raise typer.Exit(_STATUS.get(command(**options), _COULD_NOT_CHECK))
             finally:
                 sys.stdout.flush()
         except OSError as error:
@@ -76,7 +81,7 @@ def main() -> None:
         make_app(["run"] if is_quick else COMMANDS)(prog_name="corechecker")
     except (CheckError, UsageError) as error:
         print(f"corechecker: {error}", file=sys.stderr)
-        sys.exit(COULD_NOT_CHECK)
+        sys.exit(_COULD_NOT_CHECK)
     except Exception:  # Python's own status for a crash is 1, which would mean corruption
         traceback.print_exc()
-        sys.exit(COULD_NOT_CHECK)
+        sys.exit(_COULD_NOT_CHECK)

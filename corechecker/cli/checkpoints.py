@@ -1,7 +1,6 @@
 """``corechecker checkpoints``."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +10,11 @@ from rich.table import Table
 
 from corechecker import policy
 from corechecker.cli import terminal
+from corechecker.cli.terminal import say
+from corechecker.cli.usage import UsageError, blaming_input
+from corechecker.formats import CHECKPOINTS
 from corechecker.record.checkpoint import Checkpoint
+from corechecker.reporting.messages import CLEAN, CORRUPTION, COULD_NOT_CHECK
 from corechecker.text import printable
 
 
@@ -26,7 +29,7 @@ def checkpoints(
     pp: Annotated[int | None, _size("this many pipeline stages")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Check the files' sizes only.")] = False,
     as_json: terminal.JsonOption = False,
-) -> None:
+) -> str:
     """List checkpoints with their trust and integrity, and the one that a resume would take."""
     # Imported here, because torch's checkpoint package would slow down every other command.
     from corechecker.recovery import ResumeError, selection
@@ -35,27 +38,22 @@ def checkpoints(
 
     directory = Path(os.path.expanduser(directory))
     if not os.path.isdir(directory):
-        raise terminal.UsageError(printable(f"{directory} is not a folder."))
-    try:
+        raise UsageError(printable(f"{directory} is not a folder."))
+    with blaming_input(ResumeError):
         found = selection.candidates(directory, None)
-    except ResumeError as error:
-        raise terminal.UsageError(printable(str(error))) from error
     found = [discovery.verified(each, World(), read=not quick) for each in found]
-    chosen = next((each for each in found if not policy.objection(each)), None)
     asked = bool(world_size or tp or pp)
     rows = [
         _row(each) | ({"fit": _fit(each, world_size, tp, pp)} if asked else {}) for each in found
     ]
-    taken = rows[found.index(chosen)] if chosen else None
+    taken = next((row for row in rows if not row["problem"]), None)
     if as_json:
-        fields = {"resume_from": taken and taken["path"], "checkpoints": rows}
-        print(json.dumps({"format": "corechecker-checkpoints", "version": 1, **fields}, indent=1))
+        print(CHECKPOINTS.dumps(resume_from=taken and taken["path"], checkpoints=rows))
     else:
         _show(directory, rows, taken)
     if any(policy.suspicion(each) or each.integrity == "damaged" for each in found):
-        raise typer.Exit(terminal.CORRUPTION)
-    works = taken is not None and (not asked or taken["fit"]["works"])
-    raise typer.Exit(terminal.CLEAN if works else terminal.COULD_NOT_CHECK)
+        return CORRUPTION
+    return CLEAN if taken and (not asked or taken["fit"]["works"]) else COULD_NOT_CHECK
 
 
 def _row(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -86,27 +84,21 @@ def _fit(
     replica = old.get("world_size", 1) // old.get("data_parallel", old.get("world_size", 1))
     tp = tp or old.get("tensor_parallel", replica if contents.kind == "torch" and pp == 1 else 1)
     world_size = world_size or old.get("world_size", tp * pp)
-    answer = {
-        "world_size": world_size,
-        "tp": tp,
-        "pp": pp,
-        "micro_batch": None,
-        "accumulation": None,
-    }
-    if problem := policy.objection(checkpoint) or fit.misfit(
-        contents, world_size=world_size, tp=tp, pp=pp
-    ):
-        return answer | {"works": False, "reason": problem}
-    if unknowns := fit.unknowns(contents, tp=tp, pp=pp):
-        return answer | {"works": None, "reason": f"it does not record its {' or '.join(unknowns)}"}
-    micro_batch, accumulation = fit.split(contents, world_size // (tp * pp), None)
-    reason = f"with a micro-batch of {micro_batch} and an accumulation of {accumulation}"
-    sizes = {"micro_batch": micro_batch, "accumulation": accumulation}
-    return answer | sizes | {"works": True, "reason": reason}
+    works = micro_batch = accumulation = None
+    sizes = {"world_size": world_size, "tp": tp, "pp": pp}
+    if reason := policy.objection(checkpoint) or fit.misfit(contents, **sizes):
+        works = False
+    elif unknowns := fit.unknowns(contents, tp=tp, pp=pp):
+        reason = f"it does not record its {' or '.join(unknowns)}"
+    else:
+        works = True
+        micro_batch, accumulation = fit.split(contents, world_size // (tp * pp), None)
+        reason = f"with a micro-batch of {micro_batch} and an accumulation of {accumulation}"
+    batch = {"micro_batch": micro_batch, "accumulation": accumulation}
+    return sizes | batch | {"works": works, "reason": reason}
 
 
 def _show(directory: Path, rows: list[dict[str, Any]], taken: dict[str, Any] | None) -> None:
-    out, lines = terminal.console(), []
     table = Table("Checkpoint", "Kind", "Step", "Batch", "Ranks", "Trust", "Integrity", box=None)
     table.columns[0].overflow = "fold"
     for row in rows:
@@ -114,21 +106,21 @@ def _show(directory: Path, rows: list[dict[str, Any]], taken: dict[str, Any] | N
         cells = name, row["kind"], row["step"], row["global_batch"], ranks, row["trust"]
         texts = [printable("?" if cell is None else str(cell)) for cell in cells]
         table.add_row(*texts, row["integrity"], style="red" if row["problem"] else None)
-        if row["problem"]:
-            lines.append(f"{name}: {row['problem']}.")
-        elif row["record"] and row["record"]["from_suspect"]:
-            lines.append(f"{name}: it descends from a suspect checkpoint, by the user's choice.")
     if rows:
-        out.print(table)
+        terminal.console().print(table)
+    for row in rows:
+        name = Path(row["path"]).name
+        if row["problem"]:
+            say(f"{name}: {row['problem']}.")
+        elif row["record"] and row["record"]["from_suspect"]:
+            say(f"{name}: it descends from a suspect checkpoint, by the user's choice.")
     if taken is None:
-        lines.append(f"There is no checkpoint to resume from in {directory}.")
-    else:
-        lines.append(f"A resume would take {taken['path']}.")
-        if taken["record"] is None and taken["kind"] != "trainer":
-            lines.append("It has no manifest, so choose() takes it, and resume() passes over it.")
-        if fit := taken.get("fit"):
-            verdict = {True: "would work", False: "would not work", None: "may or may not work"}
-            where = f"{fit['world_size']} ranks with TP={fit['tp']} and PP={fit['pp']}"
-            lines.append(f"On {where} it {verdict[fit['works']]}: {fit['reason']}.")
-    for line in lines:
-        out.print(printable(line), soft_wrap=True)
+        say(f"There is no checkpoint to resume from in {directory}.")
+        return
+    say(f"A resume would take {taken['path']}.")
+    if taken["record"] is None and taken["kind"] != "trainer":
+        say("It has no manifest, so choose() takes it, and resume() passes over it.")
+    if fit := taken.get("fit"):
+        verdict = {True: "would work", False: "would not work", None: "may or may not work"}
+        where = f"{fit['world_size']} ranks with TP={fit['tp']} and PP={fit['pp']}"
+        say(f"On {where} it {verdict[fit['works']]}: {fit['reason']}.")

@@ -10,8 +10,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
@@ -23,8 +22,10 @@ from corechecker.cli import terminal
 from corechecker.devices import Device, open_device
 from corechecker.errors import CorruptionError
 from corechecker.faults import Fault, inject
+from corechecker.formats import DEMO
 from corechecker.record import host_list
 from corechecker.record.findings import Report
+from corechecker.reporting.messages import CLEAN, CORRUPTION
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 FAULTY_SM = 17
@@ -32,8 +33,7 @@ BIT = 25
 LEARNING_RATE = 1e-4
 
 
-@dataclass(frozen=True)
-class DemoRun:
+class DemoRun(NamedTuple):
     losses: list[float]
     weights: str  # their SHA-256
     report: Report | None
@@ -44,7 +44,7 @@ def demo(
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps in each run.")] = 4,
     device: terminal.DeviceOption = "auto",
     as_json: terminal.JsonOption = False,
-) -> None:
+) -> str:
     """Fine-tune three times: healthy, with a faulty SM, and with that SM under protection."""
     torch_device = terminal.choose_devices(device)[0]
     from corechecker.cli import demo_model  # slow, and imports Triton, which --device configures
@@ -86,23 +86,16 @@ def demo(
     equal = repaired.weights == healthy.weights
     passed = convicted == [fault.sm] and equal and not healthy.report.findings
     if as_json:
-        summary = {
-            "format": "corechecker-demo",
-            "version": 1,
-            "passed": passed,
-            "model": subject.name,
-            "planted_sm": fault.sm,
-            "weights_equal": equal,
-            "losses": {
-                name: [loss if math.isfinite(loss) else None for loss in run.losses]
-                for name, run in runs.items()
-            },
-            "report": json.loads(repaired.report.to_json()),
+        losses = {
+            name: [loss if math.isfinite(loss) else None for loss in run.losses]
+            for name, run in runs.items()
         }
-        print(json.dumps(summary, indent=1))
+        fields = {"model": subject.name, "planted_sm": fault.sm, "weights_equal": equal}
+        report = json.loads(repaired.report.to_json())
+        print(DEMO.dumps(passed=passed, **fields, losses=losses, report=report))
     else:
-        _show(runs, gpu, convicted)
-    raise typer.Exit(terminal.CLEAN if passed else terminal.CORRUPTION)
+        _show(runs, gpu, repaired.report)
+    return CLEAN if passed else CORRUPTION
 
 
 def _train(
@@ -135,11 +128,10 @@ def _train(
     return DemoRun(losses, digest.hexdigest(), checker.report() if checker else None)
 
 
-def _show(runs: dict[str, DemoRun], gpu: Device, convicted: list[int]) -> None:
+def _show(runs: dict[str, DemoRun], gpu: Device, report: Report) -> None:
+    """``report`` is that of the repaired run."""
     healthy, faulty, repaired = runs.values()
-    assert healthy.report is not None
-    assert repaired.report is not None
-    out = terminal.console()
+    out, convicted = terminal.console(), report.faulty_sms.get(gpu.id, [])
     table = Table("step", *runs, title="Loss")
     for step in range(len(faulty.losses)):
         losses = (run.losses[step : step + 1] for run in runs.values())
@@ -147,17 +139,13 @@ def _show(runs: dict[str, DemoRun], gpu: Device, convicted: list[int]) -> None:
     out.print(table)
     out.print(f"SMs of {gpu.id}, the convicted in brackets:")
     out.print(terminal.sm_map(gpu.sms, convicted))
-    tiles = sum(counts.get("repaired", 0) for counts in repaired.report.totals.values())
+    tiles = sum(counts.get("repaired", 0) for counts in report.totals.values())
     names = ", ".join(f"SM {sm}" for sm in convicted) or "no SM"
-    out.print(
-        f"Convicted: {names}. {tiles} tiles repaired in {repaired.report.gemms_checked} GEMMs."
-    )
-    if healthy.report.findings:
+    out.print(f"Convicted: {names}. {tiles} tiles repaired in {report.gemms_checked} GEMMs.")
+    if healthy.report and healthy.report.findings:
         out.print("The healthy run had findings too: this device may be faulty.", style="bold red")
     for name, run in (("unprotected", faulty), ("repaired", repaired)):
         if run.weights == healthy.weights:
-            out.print(
-                f"The {name} weights equal the healthy ones, bit for bit.", style="bold green"
-            )
+            terminal.say(f"The {name} weights equal the healthy ones, bit for bit.", "bold green")
         else:
-            out.print(f"The {name} weights differ from the healthy ones.", style="red")
+            terminal.say(f"The {name} weights differ from the healthy ones.", "red")

@@ -11,7 +11,8 @@ import transformers
 from huggingface_hub import errors
 from torch import nn
 
-from corechecker.cli.terminal import UsageError, console
+from corechecker.cli.terminal import console
+from corechecker.cli.usage import UsageError
 
 HUB_PATIENCE_S = 10
 CHARACTERS = 200_000

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from corechecker.cli import terminal
+from corechecker.cli.terminal import say
 from corechecker.intercept import table
 from corechecker.intercept.hooks import ABSENT, FAILURES, Hook, try_hook
 
@@ -42,14 +42,13 @@ def _try(hook: Hook) -> HookRow:
 
 
 def show(rows: Sequence[HookRow]) -> None:
-    out = terminal.console()
     used = [row for row in rows if row.state != ABSENT]
     width = max(len(row.check) for row in used)
     for (library, version), alike in itertools.groupby(used, lambda row: row[:2]):
-        out.print(f"Hooks in {library} {version or ''}", style="bold")
+        say(f"Hooks in {library} {version or ''}", "bold")
         for row in alike:
             state = f"FAILED, {row.state}:" if row.failed else row.state
             line = f"  {state:8} {row.check:{width}}  {row.target.removeprefix(f'{library}.')}"
-            out.print(line, style="red" if row.failed else None, soft_wrap=True)
+            say(line, "red" if row.failed else None)
     if absent := sorted({row.library for row in rows} - {row.library for row in used}):
-        out.print(f"Not installed, or cannot be imported: {', '.join(absent)}.")
+        say(f"Not installed, or cannot be imported: {', '.join(absent)}.")

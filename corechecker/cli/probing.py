@@ -1,30 +1,24 @@
 """What ``scan`` and ``replay`` share: their options, the loop over GPUs, and the verdict."""
 
-import dataclasses
-import json
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from corechecker import identity
 from corechecker.cli import terminal
-from corechecker.cli.usage import UsageError, parse_fault
+from corechecker.cli.usage import UsageError, blaming_input, parse_fault
 from corechecker.datatypes.fault import UNITS, ArmedFault, arm, fault_of
 from corechecker.datatypes.probes import Probe
 from corechecker.devices import Device, open_device
 from corechecker.diagnostics.scan import Scan, Scanner, Symptom
 from corechecker.formats import Format
+from corechecker.reporting.messages import CLEAN, CORRUPTION, COULD_NOT_CHECK
+from corechecker.reporting.restarts import PLANTED
 from corechecker.runtime.device_registry import require_sms
 
-STATUS = {
-    "clean": terminal.CLEAN,
-    "corruption": terminal.CORRUPTION,
-    "could not check": terminal.COULD_NOT_CHECK,
-}
 SYMPTOMS = {
     "outvoted": "some SM differed from the rest, too seldom to name it",
     "scattered": "too many SMs differed to name one",
@@ -32,13 +26,6 @@ SYMPTOMS = {
     "memory": "a value changed in memory",
 }
 
-DeviceOption = Annotated[
-    str,
-    typer.Option(
-        help="cuda (all GPUs), cuda:N, simulated, or interpreter (the real kernels, slowly, on "
-        "the CPU)."
-    ),
-]
 SecondsOption = Annotated[
     float, typer.Option(help="How long to go on, for all GPUs together. One pass always finishes.")
 ]
@@ -105,57 +92,50 @@ class Session:
         as_json: bool,
         fields: Mapping[str, Any],
         describe: Callable[[Scanner], tuple[dict[str, Any], str]],
-    ) -> NoReturn:
-        """Prints the verdict and exits. ``describe`` gives a device's own fields, and a line."""
-        scans = [(scanner, scanner.result()) for scanner in self.scanners]
-        problems = self._unopened + [
-            f"{scanner.device.id}: {problem}"
-            for scanner, scan in scans
-            for problem in scan.problems
-        ]
-        corrupt = any(scan.corrupt for _, scan in scans)
-        verdict = "corruption" if corrupt else "could not check" if problems else "clean"
-        faulty_sms = {
-            scanner.device.id: list(scan.faulty) for scanner, scan in scans if scan.faulty
-        }
-        simulated = any(scanner.device.simulated for scanner in self.scanners)
+    ) -> str:
+        """Prints the verdict, and returns it. ``describe`` gives a GPU's own fields, and a line."""
+        scans = [scanner.result() for scanner in self.scanners]
+        details = list(zip(scans, map(describe, self.scanners), strict=True))
+        problems = self._unopened + [f"{s.device.id}: {why}" for s in scans for why in s.problems]
+        verdict, conclusion = _conclude(scans, problems)
+        simulated = any(scan.device.simulated for scan in scans)
         if as_json:
-            summary = {
-                **stored_as.header,
-                "verdict": verdict,
-                "faulty_sms": faulty_sms,
-                "problems": problems,
-                "simulated": simulated,
-                "injected": self._injected,
-                "passes": self._passes,
-                "seconds": round(self._elapsed(), 2),
-                "host": identity.host(),
+            text = stored_as.dumps(
+                verdict=verdict,
+                faulty_sms={scan.device.id: list(scan.faulty) for scan in scans if scan.faulty},
+                problems=problems,
+                simulated=simulated,
+                injected=self._injected,
+                passes=self._passes,
+                seconds=round(self._elapsed(), 2),
+                host=identity.host(),
                 **fields,
-                "devices": [_entry(s, scan) | describe(s)[0] for s, scan in scans],
-            }
-            print(json.dumps(summary, indent=1))
-        else:
-            out = terminal.console()
-            for scanner, scan in scans:
-                out.print(f"{scanner.device.name} ({scanner.device.id})", style="bold")
-                _show(out, scan, describe(scanner)[1])
-            for problem in problems:
-                out.print(problem, style="yellow")
-            if simulated:
-                out.print("This ran on the CPU: no GPU was tested.")
-            if self._injected:
-                out.print("Faults were planted with --inject, so this is no verdict on a GPU.")
-            # One unbroken line, the last, which a script can quote.
-            out.print(_conclusion(verdict, scans), style="bold", soft_wrap=True)
-        raise typer.Exit(STATUS[verdict])
+                devices=[_entry(scan) | own for scan, (own, _) in details],
+            )
+            print(text)
+            return verdict
+        out = terminal.console()
+        for scan, (_, line) in details:
+            out.print(f"{scan.device.name} ({scan.device.id})", style="bold")
+            out.print(terminal.sm_map(scan.sms, scan.faulty, scan.unreached))
+            out.print(line)
+            for symptom in scan.symptoms:
+                out.print(_sentence(symptom), style="red")
+            out.print()
+        for problem in problems:
+            out.print(problem, style="yellow")
+        if simulated:
+            out.print("This ran on the CPU: no GPU was tested.")
+        if self._injected:
+            out.print(PLANTED)
+        terminal.say(conclusion, "bold")  # one unbroken line, the last, which a script can quote
+        return verdict
 
 
 def require_reach(faults: Sequence[ArmedFault], device: Device) -> None:
     """A fault that can never strike would pass for a sound GPU."""
-    try:
+    with blaming_input(ValueError, lead="--inject: "):
         require_sms(faults, device)
-    except ValueError as error:
-        raise UsageError(f"--inject: {error}") from error
 
 
 def json_number(value: float | None) -> float | str | None:
@@ -163,27 +143,16 @@ def json_number(value: float | None) -> float | str | None:
     return "inf" if value == math.inf else value
 
 
-def _entry(scanner: Scanner, scan: Scan) -> dict[str, Any]:
-    device = scanner.device
+def _entry(scan: Scan) -> dict[str, Any]:
     return {
-        "device": device.id,
-        "name": device.name,
-        "gpu": identity.gpu(device.id),
+        "device": scan.device.id,
+        "name": scan.device.name,
+        "gpu": identity.gpu(scan.device.id),
         "sms": scan.sms,
         "unreached_sms": scan.unreached,
         "faulty_units": scan.faulty,
-        "symptoms": [
-            dataclasses.asdict(s) | {"error": json_number(s.error)} for s in scan.symptoms
-        ],
+        "symptoms": [vars(each) | {"error": json_number(each.error)} for each in scan.symptoms],
     }
-
-
-def _show(out: Console, scan: Scan, line: str) -> None:
-    out.print(terminal.sm_map(scan.sms, scan.faulty, scan.unreached))
-    out.print(line)
-    for symptom in scan.symptoms:
-        out.print(_sentence(symptom), style="red")
-    out.print()
 
 
 def _sentence(symptom: Symptom) -> str:
@@ -194,14 +163,14 @@ def _sentence(symptom: Symptom) -> str:
     return f'{symptom.unit}: {what} ({times}{size}; first in "{symptom.probe}").'
 
 
-def _conclusion(verdict: str, scans: Sequence[tuple[Scanner, Scan]]) -> str:
-    if verdict == "could not check":
-        return "Could not check: this is not a pass."
-    if verdict == "clean":
-        return f"No fault showed on {sum(len(scan.sms) for _, scan in scans)} SMs."
+def _conclude(scans: Sequence[Scan], problems: Sequence[str]) -> tuple[str, str]:
+    """The verdict, and the same as a sentence."""
     parts = []
-    for scanner, scan in scans:
-        if scan.corrupt:
-            sms = [f"SM {sm} ({', '.join(units)})" for sm, units in scan.faulty.items()]
-            parts.append(f"{scanner.device.id}, {' and '.join(sms) or 'no SM named'}")
-    return f"Corruption on {'; '.join(parts)}."
+    for scan in filter(lambda scan: scan.corrupt, scans):
+        sms = [f"SM {sm} ({', '.join(units)})" for sm, units in scan.faulty.items()]
+        parts.append(f"{scan.device.id}, {' and '.join(sms) or 'no SM named'}")
+    if parts:
+        return CORRUPTION, f"Corruption on {'; '.join(parts)}."
+    if problems:
+        return COULD_NOT_CHECK, "Could not check: this is not a pass."
+    return CLEAN, f"No fault showed on {sum(len(scan.sms) for scan in scans)} SMs."

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from corechecker.cli import probing, terminal
+from corechecker.cli.usage import blaming_input
 from corechecker.diagnostics import evidence
 from corechecker.diagnostics.scan import Scanner
 from corechecker.formats import REPLAY
-from corechecker.text import printable
 
 ORIGIN = {
     "host": "Host",
@@ -25,24 +25,22 @@ ORIGIN = {
 def replay(
     file: Annotated[Path, typer.Argument(help="An evidence-*.safetensors from a run_dir.")],
     seconds: probing.SecondsOption = 10,
-    device: probing.DeviceOption = "cuda",
+    device: terminal.DeviceOption = "cuda",
     inject: probing.InjectOption = None,
     as_json: terminal.JsonOption = False,
-) -> None:
+) -> str:
     """Compute a captured tile on every SM of every GPU, and compare it with float64."""
-    try:
+    with blaming_input(ValueError):
         tile, metadata = evidence.read(file)
-    except ValueError as error:
-        raise terminal.UsageError(str(error)) from error
     session = probing.Session(device, seconds, inject)
     if not as_json:
-        out, sizes = terminal.console(), " x ".join(map(str, (*tile.a.shape, tile.b.shape[1])))
-        out.print(f"A {tile.unit} tile, {sizes}, captured from:", style="bold")
+        sizes = " x ".join(map(str, (*tile.a.shape, tile.b.shape[1])))
+        terminal.say(f"A {tile.unit} tile, {sizes}, captured from:", "bold")
         for key, label in ORIGIN.items():
             if key in metadata:
-                out.print(f"  {label}: {printable(metadata[key])}")
+                terminal.say(f"  {label}: {metadata[key]}")
     session.run("Replay", lambda _: [tile], 1)
-    session.finish(
+    return session.finish(
         REPLAY, as_json, {"evidence": metadata}, lambda s: _describe(s, metadata.get("device"))
     )
 

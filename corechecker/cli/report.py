@@ -1,28 +1,25 @@
 """``corechecker report``."""
 
-import functools
 import os
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
-from rich.console import Console
 
 from corechecker.cli import terminal
+from corechecker.cli.terminal import say
+from corechecker.cli.usage import UsageError, blaming_input
 from corechecker.record.gpus import GpuRecord
 from corechecker.reporting import accounts, messages, page, vendor
 from corechecker.reporting.summary import Summary, summarise
-from corechecker.text import count, percent, printable, quoted, some
+from corechecker.text import count, percent, quoted, some
 
 _MOST_SHOWN = 8
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
-_ENDINGS = {
-    messages.CLEAN: (terminal.CLEAN, "green"),
-    messages.CORRUPTION: (terminal.CORRUPTION, "red"),
-    messages.COULD_NOT_CHECK: (terminal.COULD_NOT_CHECK, "yellow"),
-    messages.PARTLY_CHECKED: (terminal.COULD_NOT_CHECK, "yellow"),
-}
+_VERDICT_COLOURS = {messages.CLEAN: "green", messages.CORRUPTION: "red"}
+
+T = TypeVar("T")
 
 
 def report(
@@ -50,131 +47,113 @@ def report(
         ),
     ] = None,
     as_json: terminal.JsonOption = False,
-) -> None:
+) -> str:
     """Say whether a job's model is good, which GPU is at fault, and what to do next."""
     if min_coverage is not None and not 0 <= min_coverage <= 1:
-        raise terminal.UsageError(f"--min-coverage is a share from 0 to 1, not {min_coverage}.")
+        raise UsageError(f"--min-coverage is a share from 0 to 1, not {min_coverage}.")
     if with_evidence and bundle is None:
-        raise terminal.UsageError("--with-evidence goes with --bundle FILE.zip.")
+        raise UsageError("--with-evidence goes with --bundle FILE.zip.")
     if bundle is not None and bundle.suffix.lower() != ".zip":  # as in `--bundle run/*`
-        raise terminal.UsageError(f"--bundle takes a name that ends in .zip, not {quoted(bundle)}.")
-    try:
+        raise UsageError(f"--bundle takes a name that ends in .zip, not {quoted(bundle)}.")
+    with blaming_input(ValueError):
         summary = summarise(paths, min_coverage)
-    except ValueError as error:
-        raise terminal.UsageError(printable(str(error))) from error
     contents = [] if bundle is None else _write_bundle(summary, bundle, with_evidence)
     try:
         if as_json:
             print(summary.to_json())
         else:
-            _show(summary, terminal.console())
+            _show(summary)
     finally:
         if html is not None:
             _write_page(summary, Path(os.path.expanduser(html)))
     for line in contents:
-        _say(terminal.console(stderr=as_json), line)
-    raise typer.Exit(_ENDINGS[summary.verdict][0])
+        say(line, stderr=as_json)
+    return summary.verdict
 
 
 def _write_page(summary: Summary, file: Path) -> None:
     if file.suffix.lower() in (".json", ".jsonl", ".safetensors"):  # as in `--html run/*`
-        raise terminal.UsageError(
+        raise UsageError(
             f"--html would write over {quoted(file)}. Give it a name such as report.html."
         )
     text = page.render(summary)
-    try:
+    with blaming_input(OSError, lead=f"The page cannot be written to {quoted(file)}: "):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise terminal.UsageError(
-            f"The page cannot be written to {quoted(file)}: {error.strerror}."
-        ) from error
 
 
 def _write_bundle(summary: Summary, file: Path, with_evidence: bool) -> list[str]:
     """Returns what to tell of it."""
     file = Path(os.path.expanduser(file))
     if not summary.suspects:
-        raise terminal.UsageError("No GPU here has a finding, so there is nothing for a vendor.")
-    try:
+        raise UsageError("No GPU here has a finding, so there is nothing for a vendor.")
+    with blaming_input(OSError, ValueError, lead=f"{quoted(file)} was not written: "):
         contents = vendor.write_bundle(summary, file, with_evidence=with_evidence)
-    except (OSError, ValueError) as error:
-        raise terminal.UsageError(printable(f"{quoted(file)} was not written: {error}")) from error
     return ["", f"Wrote {quoted(file)}. It holds:", *(f"  {line}" for line in contents)]
 
 
-def _say(out: Console, text: str, style: str | None = None) -> None:
-    """Unwrapped, so that a command can be copied. The terminal may not have a name's letters."""
-    text = printable(text).encode(out.encoding, "backslashreplace").decode(out.encoding)
-    out.print(text, style=style, soft_wrap=True)
-
-
-def _show(summary: Summary, out: Console) -> None:
-    say, outcome = functools.partial(_say, out), summary.outcome
-
-    def heading(text: str) -> None:
-        out.print()
-        say(text, "bold")
-
-    def rest(shown: int, total: int, noun: str) -> None:
-        if total > shown:
-            say(f"  And {count(total - shown, f'more {noun}')}; --json has all.")
-
+def _show(summary: Summary) -> None:
+    outcome = summary.outcome
     say(f"{outcome.title.upper()}. {outcome.sentence}", f"bold {_COLOURS[outcome.tone]}")
     for label, text in outcome.lines():
         say(f"{label}: {text}")
     if step := outcome.next_step():
         say(f"Next: {step[0]}")
         say(f"  {step[1]}", "cyan")
-    heading("What the checks found")
-    say(f"{summary.verdict.upper()}. {summary.headline}", _ENDINGS[summary.verdict][1])
+    _section("What the checks found")
+    colour = _VERDICT_COLOURS.get(summary.verdict, "yellow")
+    say(f"{summary.verdict.upper()}. {summary.headline}", colour)
     if summary.simulation:
         say(summary.simulation, "yellow")
     for story in summary.stories[:_MOST_SHOWN]:
-        heading("What happened")
-        for line in story:
-            say(f"  {line}")
-    for gpu in summary.suspects[:_MOST_SHOWN]:
-        heading(f"{gpu.device} (host {gpu.host or 'unknown'}, rank {accounts.ranks(gpu)})")
-        _show_gpu(gpu, say)
+        _section("What happened", story)
+    for gpu in _first(summary.suspects, "GPU"):
+        title = f"{gpu.device} (host {gpu.host or 'unknown'}, rank {accounts.ranks(gpu)})"
+        _section(title, _of_gpu(gpu))
         if gpu.convicted and gpu.sms:
             say("  Its SMs, the convicted in brackets:")
-            out.print(terminal.sm_map(gpu.sms, gpu.convicted))
-    rest(_MOST_SHOWN, len(summary.suspects), "GPU")
+            terminal.console().print(terminal.sm_map(gpu.sms, gpu.convicted))
     if others := [gpu.device for gpu in summary.gpus[len(summary.suspects) :]]:
-        heading(f"{count(len(others), 'GPU')} with no finding")
-        say(f"  {some(others, 4)}")
-    for run in summary.runs[:_MOST_SHOWN]:
-        heading(f"{accounts.title(run)}: {accounts.verdict(run)}")
-        for line in accounts.account(run):
-            say(f"  {line}")
+        _section(f"{count(len(others), 'GPU')} with no finding", [some(others, 4)])
+    for run in _first(summary.runs, "run"):
+        _section(f"{accounts.title(run)}: {accounts.verdict(run)}", accounts.account(run))
         for measure, shares in accounts.shares(run).items():
             parts = [f"{check} {percent(share)}" for check, share in shares.items()]
             say(f"  Coverage of {measure}: {', '.join(parts)}.")
         if accounts.unseen_ops(run):
             say(f"  Op sites with no check: {accounts.unseen_ops(run)}.")
-    rest(_MOST_SHOWN, len(summary.runs), "run")
     if summary.notes:
-        heading("Notes")
-        for note in summary.notes[: 3 * _MOST_SHOWN]:
-            say(f"  {note}")
-        rest(3 * _MOST_SHOWN, len(summary.notes), "note")
+        _section("Notes", _first(summary.notes, "note", 3 * _MOST_SHOWN))
     if advice := list(summary.advice()):
-        heading("What else to do")
+        _section("What else to do")
         for text, command in advice:
             say(f"  {text}")
             if command:
                 say(f"    {command}", "cyan")
 
 
-def _show_gpu(gpu: GpuRecord, say: Callable[[str], None]) -> None:
+def _section(title: str, lines: Iterable[str] = ()) -> None:
+    say()
+    say(title, "bold")
+    for line in lines:
+        say(f"  {line}")
+
+
+def _first(items: Sequence[T], noun: str, most: int = _MOST_SHOWN) -> Iterator[T]:
+    """After them, it says how many are left."""
+    yield from items[:most]
+    if len(items) > most:
+        say(f"  And {count(len(items) - most, f'more {noun}')}; --json has all.")
+
+
+def _of_gpu(gpu: GpuRecord) -> Iterator[str]:
     if facts := [f"{label} {value}" for label, value in accounts.facts(gpu)]:
-        say(f"  {', '.join(facts)}")
-    say(f"  {accounts.grounds(gpu)}")
+        yield ", ".join(facts)
+    yield accounts.grounds(gpu)
     for label, value in accounts.history(gpu):
-        say(f"  {label}: {value}.")
+        yield f"{label}: {value}."
     if gpu.findings:
-        say(f"  Outcomes: {messages.outcomes(gpu.outcomes)}.")
+        yield f"Outcomes: {messages.outcomes(gpu.outcomes)}."
     tallies = {
         "Checks": gpu.checks.most_common(),
         "SMs": [(f"SM {sm}", number) for sm, number in gpu.by_sm.most_common()],
@@ -182,4 +161,4 @@ def _show_gpu(gpu: GpuRecord, say: Callable[[str], None]) -> None:
     }
     for title, tally in tallies.items():
         if tally:
-            say(f"  {title}: {some([f'{name} ({n:,})' for name, n in tally], 4)}.")
+            yield f"{title}: {some([f'{name} ({n:,})' for name, n in tally], 4)}."

@@ -5,19 +5,18 @@ import re
 import shutil
 import zlib
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, NoReturn, cast
 
 import typer
 
-from corechecker.cli import notify
-from corechecker.cli.usage import UsageError, parse_fault
+from corechecker.cli.usage import UsageError, blaming_input, parse_fault
 from corechecker.options import Keywords, Options
 from corechecker.supervisor.commands import PLACEHOLDER
 from corechecker.supervisor.gpus import Gpus
 from corechecker.supervisor.launcher import Launcher, say
-from corechecker.supervisor.notices import Notifier
+from corechecker.supervisor.notices import WEBHOOK, Notifier
 from corechecker.supervisor.settings import Planted, Settings
-from corechecker.text import count, printable
+from corechecker.text import count
 
 _EXAMPLE = "corechecker run --run-dir run -- torchrun --nproc-per-node {gpus} train.py"
 _FAULT = "sm=17,bit=28,device=1,from_step=5"
@@ -27,6 +26,10 @@ _ARRAY_TASK = "SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "SGE_TASK_ID", "LSB_JOBI
 
 def _checks(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Checks", show_default=False)
+
+
+def _telling(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Telling someone", **more)
 
 
 def run(
@@ -67,9 +70,27 @@ def run(
         list[str] | None,
         typer.Option(metavar="FAULT", help=f"Plant a fault: {_FAULT}. May be repeated."),
     ] = None,
-    tell_command: notify.CommandOption = None,
-    webhook: notify.WebhookOption = None,
-    prometheus_dir: notify.PrometheusOption = None,
+    tell_command: Annotated[  # not on_finding, which would be taken for protect's option
+        str | None,
+        _telling(
+            "A shell command that gets each finding, restart and given-up job as JSON on its "
+            "standard input.",
+            "--on-finding",
+            metavar="COMMAND",
+        ),
+    ] = None,
+    webhook: Annotated[
+        str | None,
+        _telling(
+            "Post the same there, in a form that Slack accepts. The variable keeps it from `ps`.",
+            metavar="URL",
+            envvar=WEBHOOK,
+        ),
+    ] = None,
+    prometheus_dir: Annotated[
+        str | None,
+        _telling("Write metrics for node_exporter's textfile collector.", metavar="FOLDER"),
+    ] = None,
     every: Annotated[int | None, _checks("Check one step in this many.")] = None,
     budget: Annotated[float | None, _checks("The fraction that checks may add to the run.")] = None,
     on_fault: Annotated[str | None, _checks("raise, or continue on the same GPU.")] = None,
@@ -83,7 +104,7 @@ def run(
     recompute: Annotated[bool | None, _checks("Compare recomputed activations.")] = None,
     evidence: Annotated[bool | None, _checks("Keep the operands of a failing tile.")] = None,
     rerun: Annotated[bool | None, _checks("Run a trainer's suspicious steps again.")] = None,
-) -> None:
+) -> NoReturn:
     """Protect an unedited job, and after a finding start it again without the faulty GPU."""
     flags = {name: value for name, value in locals().items() if name in Keywords.__annotations__}
     if not command:
@@ -104,7 +125,7 @@ def run(
         if not re.fullmatch(r"GPU-[\w-]+|simulated-\d+", device):
             raise UsageError(f"--exclude takes an id from `corechecker devices`, not {device!r}.")
     planted = [_planted(text, gpus) for text in inject or ()]
-    try:
+    with blaming_input(ValueError):
         folder = cast(Path, Options.of(cast(Keywords, given)).run_dir)
         del given["run_dir"]
         metrics = prometheus_dir and os.path.abspath(os.path.expanduser(prometheus_dir))
@@ -128,8 +149,6 @@ def run(
             exclude=exclude or (),
             notifier=notifier,
         )
-    except ValueError as error:
-        raise UsageError(printable(str(error))) from error
     raise typer.Exit(launcher.run())
 
 

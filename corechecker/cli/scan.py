@@ -10,17 +10,17 @@ from corechecker.reporting import keep_out
 
 def scan(
     seconds: probing.SecondsOption = 10,
-    device: probing.DeviceOption = "cuda",
+    device: terminal.DeviceOption = "cuda",
     inject: probing.InjectOption = None,
     as_json: terminal.JsonOption = False,
-) -> None:
+) -> str:
     """Run the same probes on every SM of every GPU, and name the odd one out."""
     session = probing.Session(device, seconds, inject)
     session.run("Scan", one_pass, PROBES_IN_A_PASS)
     for scanner in session.scanners:
         if (result := scanner.result()).corrupt:
             keep_out.after_failed_test(scanner.device.id, [*result.faulty], planted=bool(inject))
-    session.finish(SCAN, as_json, {}, _describe)
+    return session.finish(SCAN, as_json, {}, _describe)
 
 
 def _describe(scanner: Scanner) -> tuple[dict[str, Any], str]:

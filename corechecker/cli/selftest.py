@@ -1,10 +1,7 @@
 """``corechecker selftest``."""
 
 import dataclasses
-import json
 from typing import Any
-
-import typer
 
 from corechecker.cli import hook_table, probing, terminal
 from corechecker.cli.usage import UsageError, parse_fault
@@ -12,14 +9,17 @@ from corechecker.datatypes.fault import arm, fault_of
 from corechecker.datatypes.gemm import DTYPES
 from corechecker.devices import open_device
 from corechecker.diagnostics.selftest import run, suites
+from corechecker.formats import SELFTEST
 from corechecker.reporting import keep_out
+from corechecker.reporting.messages import CLEAN, CORRUPTION, COULD_NOT_CHECK
+from corechecker.reporting.restarts import PLANTED
 
 
 def selftest(
     device: terminal.DeviceOption = "auto",
     inject: probing.InjectOption = None,
     as_json: terminal.JsonOption = False,
-) -> None:
+) -> str:
     """Try the kernels against torch and a planted fault, and the hooks into other libraries."""
     faults = arm(*(fault_of(parse_fault(text)) for text in inject or ()))
     if others := {armed.fault.unit for armed in faults} - {None, *DTYPES}:
@@ -47,15 +47,14 @@ def selftest(
     passed = not any(result["failure"] for entry in devices for result in entry["results"])
     passed &= not any(row.failed for row in hooks)
     if as_json:
-        summary = {"format": "corechecker-selftest", "version": 2, "passed": passed}
-        more = {"injected": inject or [], "hooks": [row._asdict() for row in hooks]}
-        print(json.dumps({**summary, "devices": devices, **more}, indent=1))
+        rows = [row._asdict() for row in hooks]
+        print(SELFTEST.dumps(passed=passed, devices=devices, injected=inject or [], hooks=rows))
     else:
         hook_table.show(hooks)
         _show(devices, passed, bool(faults))
     if any(entry["faulty_sms"] for entry in devices):
-        raise typer.Exit(terminal.CORRUPTION)
-    raise typer.Exit(terminal.CLEAN if passed else terminal.COULD_NOT_CHECK)
+        return CORRUPTION
+    return CLEAN if passed else COULD_NOT_CHECK
 
 
 def _show(devices: list[dict[str, Any]], passed: bool, injected: bool) -> None:
@@ -79,6 +78,6 @@ def _show(devices: list[dict[str, Any]], passed: bool, injected: bool) -> None:
                 style="bold red",
             )
     if injected:
-        out.print("Faults were planted with --inject, so this is no verdict on a GPU.")
+        out.print(PLANTED)
     if all(entry["simulated"] for entry in devices):
         out.print("It ran on the CPU: no GPU was tested.")

@@ -1,4 +1,4 @@
-"""What the commands share: exit codes, the choice of device, and the terminal."""
+"""What the commands share: the choice of device, and the terminal."""
 
 import errno
 import os
@@ -12,18 +12,17 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from corechecker.cli.usage import COULD_NOT_CHECK as COULD_NOT_CHECK
-from corechecker.cli.usage import UsageError as UsageError
+from corechecker.cli.usage import UsageError
 from corechecker.devices import INTERPRET
+from corechecker.text import printable
 
-CLEAN, CORRUPTION = 0, 1
 MAP_WIDTH = 12
 
 DeviceOption = Annotated[
     str,
     typer.Option(
-        help="auto (a GPU if there is one, else simulated), cuda, cuda:N, simulated, or "
-        "interpreter (the real kernels, slowly, on the CPU)."
+        help="cuda (all GPUs), cuda:N, simulated, or interpreter (the real kernels, slowly, on "
+        "the CPU). Without a GPU, auto is simulated for demo and selftest."
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
@@ -38,6 +37,13 @@ class _Console(Console):
 def console(*, stderr: bool = False) -> Console:
     """With markup off, so that names and paths from the user stay text."""
     return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> None:
+    """Unwrapped, so that a command can be copied. The terminal may not have a name's letters."""
+    out = console(stderr=stderr)
+    text = printable(text).encode(out.encoding, "backslashreplace").decode(out.encoding)
+    out.print(text, style=style, soft_wrap=True)
 
 
 def progress_bar() -> Progress:

@@ -1,11 +1,11 @@
 """What the commands make of the user's input, as far as that needs no torch."""
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from corechecker.datatypes.fault import fault_of
-
-COULD_NOT_CHECK = 2
+from corechecker.text import printable
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _DTYPES |= {name: name for name in _DTYPES.values()}
@@ -36,6 +36,15 @@ FAULT_FIELDS: dict[str, Callable[[str], Any]] = {
 
 class UsageError(Exception):
     """The user's input cannot be used. The message says why."""
+
+
+@contextlib.contextmanager
+def blaming_input(*errors: type[Exception], lead: str = "") -> Iterator[None]:
+    """In this block, these errors are the user's to mend."""
+    try:
+        yield
+    except errors as error:
+        raise UsageError(printable(f"{lead}{error}")) from error
 
 
 def parse_fault(

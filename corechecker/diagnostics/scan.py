@@ -48,6 +48,7 @@ class Symptom:
 class Scan:
     """What the probes showed of one device."""
 
+    device: Device
     sms: list[int]
     faulty: dict[int, list[str]]  # the convicted SMs, each with the units in which it lost
     symptoms: list[Symptom]
@@ -120,6 +121,7 @@ class Scanner:
                 "scan again when the GPU is idle."
             )
         return Scan(
+            device=self.device,
             sms=sorted(self._sms),
             faulty=faulty,
             symptoms=list(symptoms.values()),
