@@ -7,7 +7,7 @@ import platform
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 __version__ = "0.1.0"
 
@@ -69,19 +69,12 @@ def cuda_names() -> dict[str, str]:
     return names
 
 
-class GpuFacts(TypedDict):
-    serial: str | None
-    pci: str | None
-    vbios: str | None
-    driver: str | None
-
-
-def gpu(device: str) -> GpuFacts:
+def gpu(device: str) -> dict[str, str | None]:
     """What NVML knows of the GPU with this id, and None for the rest.
 
     It is looked up by UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
     """
-    facts = GpuFacts(serial=None, pci=None, vbios=None, driver=None)
+    facts: dict[str, str | None] = dict.fromkeys(["serial", "pci", "vbios", "driver"])
     if is_simulated(device):
         return facts
     with contextlib.suppress(Exception):  # no package, no driver, or a GPU that fell off the bus

@@ -14,6 +14,15 @@ from corechecker.record.findings import Finding
 if TYPE_CHECKING:  # `corechecker run` checks its flags without torch, which is slow to import
     import torch.distributed as dist
 
+_EXAMPLES = {
+    "every": "every=1 checks all steps, and every=10 one in ten",
+    "budget": "budget=0.01 allows 1%",
+    "twins": "twins=0.01 adds about 1% to a checked step, twins=1.0 runs every op twice, and "
+    "twins=0 none",
+    "min_coverage": "min_coverage=0.9 fails a step with under 90% of its matrix FLOPs checked",
+    "replicas_every": "replicas_every=100 compares replicas once in 100 steps, and 0 never",
+}
+
 
 class Keywords(TypedDict, total=False):
     """For signatures: whatever opens a checker takes ``**options: Unpack[Keywords]``."""
@@ -62,61 +71,39 @@ class Options:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        if not is_whole(self.every, 1):
-            raise ValueError(
-                f"every must be an integer of 1 or more, not {self.every!r}: "
-                "every=1 checks all steps, and every=10 one in ten."
-            )
-        if self.budget is not None and not is_between(self.budget, 1e-6, 1):
-            raise ValueError(
-                f"budget must be a fraction of the run's time, above 0 and up to 1, not "
-                f"{self.budget!r}: budget=0.01 allows 1%."
-            )
+        def need(name: str, valid: bool, wanted: str) -> None:
+            if not valid:
+                example = f": {_EXAMPLES[name]}" if name in _EXAMPLES else ""
+                raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}{example}.")
+
+        need("every", is_whole(self.every, 1), "an integer of 1 or more")
+        is_budget = self.budget is None or is_between(self.budget, 1e-6, 1)
+        need("budget", is_budget, "a fraction of the run's time, above 0 and up to 1")
         if self.budget is not None and self.every != 1:
             raise ValueError(
                 "Give every or budget, not both: each decides which steps are checked."
             )
-        if self.on_fault not in ("raise", "continue"):
-            raise ValueError(f'on_fault must be "raise" or "continue", not {self.on_fault!r}.')
-        if not is_between(self.twins, 0, 1):
-            raise ValueError(
-                f"twins must be a fraction from 0 to 1, not {self.twins!r}: twins=0.01 adds about "
-                "1% to a checked step, twins=1.0 runs every op twice, and twins=0 none."
-            )
-        if self.min_coverage is not None and not is_between(self.min_coverage, 0, 1):
-            raise ValueError(
-                f"min_coverage must be a fraction from 0 to 1, not {self.min_coverage!r}: "
-                "min_coverage=0.9 fails a step with under 90% of its matrix FLOPs checked."
-            )
+        need("on_fault", self.on_fault in ("raise", "continue"), '"raise" or "continue"')
+        need("twins", is_between(self.twins, 0, 1), "a fraction from 0 to 1")
+        is_share = self.min_coverage is None or is_between(self.min_coverage, 0, 1)
+        need("min_coverage", is_share, "a fraction from 0 to 1")
         names = self.twin_ops if isinstance(self.twin_ops, list | tuple | Set) else [None]
-        if not all(isinstance(name, str) and re.fullmatch(r"\w+::\w+", name) for name in names):
-            raise ValueError(
-                f'twin_ops must be a list of names such as "library::op", not {self.twin_ops!r}.'
-            )
+        are_ops = all(isinstance(name, str) and re.fullmatch(r"\w+::\w+", name) for name in names)
+        need("twin_ops", are_ops, 'a list of names such as "library::op"')
         require_bools(recompute=self.recompute, evidence=self.evidence, rerun=self.rerun)
-        if self.on_finding is not None and not callable(self.on_finding):
-            raise ValueError(
-                f"on_finding must be a function that takes a Finding, not {self.on_finding!r}."
-            )
-        if not is_whole(self.replicas_every, 0):
-            raise ValueError(
-                f"replicas_every must be a number of steps, not {self.replicas_every!r}: "
-                "replicas_every=100 compares replicas once in 100 steps, and 0 never."
-            )
-        if self.gemm not in ("checksum", "vendor"):
-            raise ValueError(f'gemm must be "checksum" or "vendor", not {self.gemm!r}.')
-        if not isinstance(self.run_dir, str | os.PathLike | None) or self.run_dir == "":
-            raise ValueError(f"run_dir must be the path of a folder or None, not {self.run_dir!r}.")
+        is_function = self.on_finding is None or callable(self.on_finding)
+        need("on_finding", is_function, "a function that takes a Finding")
+        need("replicas_every", is_whole(self.replicas_every, 0), "a number of steps")
+        need("gemm", self.gemm in ("checksum", "vendor"), '"checksum" or "vendor"')
+        group = "a torch.distributed group that this rank belongs to, or None for all ranks"
+        need("process_group", self.process_group is None or _is_group(self.process_group), group)
         if self.run_dir is not None:
+            is_path = isinstance(self.run_dir, str | os.PathLike) and self.run_dir != ""
+            need("run_dir", is_path, "the path of a folder or None")
             if "://" in os.fspath(self.run_dir):
                 raise ValueError(f"run_dir must be a mounted folder, not the URL {self.run_dir!r}.")
             # Once, because the program may change its working directory.
             object.__setattr__(self, "run_dir", Path(self.run_dir).expanduser().absolute())
-        if self.process_group is not None and not _is_group(self.process_group):
-            raise ValueError(
-                "process_group must be a torch.distributed group that this rank belongs to, or "
-                f"None for all ranks, not {self.process_group!r}."
-            )
 
 
 def _is_group(value: object) -> bool:

@@ -228,13 +228,13 @@ def is_undone(run: RunRecord, stops: Sequence[Stop]) -> bool:
 
 def model_trust(job: JobRecord, record: Record) -> tuple[Trust, str]:
     """Of the weights that the job has now, in a checkpoint's terms, and why."""
-    if why := _spoiled(job):
+    if why := _spoiled(job, record):
         return "suspect", why
     if why := _unconfirmed(job, record):
         return "unknown", why
     undone = ", ".join(str(stop.step) for stop in job.stops)
     undone = undone and f"Corruption in step {undone} was caught, and the steps in doubt redone. "
-    if why := _unchecked(job):
+    if why := _unchecked(job, record):
         return "sampled", f"{undone}{why} A fault in work with no check goes unseen."
     each = "Every step that was kept" if undone else "Every step"
     flops, sites = (percent(_least_share(job, measure)) for measure in ("flops", "sites"))
@@ -247,13 +247,13 @@ def _least_share(job: JobRecord, measure: str) -> float:
     return min((1 - each.get("unchecked", 0) for each in shares if each), default=0)
 
 
-def _spoiled(job: JobRecord) -> str | None:
+def _spoiled(job: JobRecord, record: Record) -> str | None:
     steps = [each.step for each in only(Found, job.entries) if not each.stops]
     steps += [stop.step for stop in job.stops if not stop.restarted]
     steps += [run.first_finding_step or 0 for run in job.last_runs if run.has_finding]
     if steps:
         return f"Corruption was found in step {steps[0]}, and has not been rolled back."
-    for origin in map(job.origin, job.loops[-1:]):
+    for origin in map(record.origin, job.loops[-1:]):
         if origin and (suspicion(origin) or origin.record.from_suspect):
             return f"It went on from {origin.path}, which is suspect or descends from one that is."
     if any(each.record.from_suspect for each in job.checkpoints[:1]):
@@ -283,7 +283,7 @@ def _unconfirmed(job: JobRecord, record: Record) -> str | None:
     return unseen_fault(job.entries)
 
 
-def _unchecked(job: JobRecord) -> str | None:
+def _unchecked(job: JobRecord, record: Record) -> str | None:
     steps, checked = (sum(getattr(r, n) for r in job.runs) for n in ("steps", "steps_checked"))
     if checked < steps:
         return f"Only {checked:,} of {count(steps, 'step')} had checks."
@@ -296,7 +296,7 @@ def _unchecked(job: JobRecord) -> str | None:
     if has_finished(job) and any(run.unfinished for run in job.last_runs):
         return "Its log has no end, so later steps may be missing."
     logged = min(run.timeline.first or 0 for run in job.runs if run.steps_checked)
-    for first, origin in [(each.step, job.origin(each)) for each in job.starts] or [(logged, None)]:
+    for first, origin in [(e.step, record.origin(e)) for e in job.starts] or [(logged, None)]:
         if first and not (origin and trust(origin) == "checked"):
             return f"It began at step {first}, and this record does not vouch for the steps before."
     return None

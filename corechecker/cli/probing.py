@@ -26,6 +26,13 @@ SYMPTOMS = {
     "memory": "a value changed in memory",
 }
 
+DeviceOption = Annotated[
+    str,
+    typer.Option(
+        help="cuda (all GPUs), cuda:N, simulated, or interpreter (the real kernels, slowly, on "
+        "the CPU)."
+    ),
+]
 SecondsOption = Annotated[
     float, typer.Option(help="How long to go on, for all GPUs together. One pass always finishes.")
 ]

@@ -25,7 +25,7 @@ ORIGIN = {
 def replay(
     file: Annotated[Path, typer.Argument(help="An evidence-*.safetensors from a run_dir.")],
     seconds: probing.SecondsOption = 10,
-    device: terminal.DeviceOption = "cuda",
+    device: probing.DeviceOption = "cuda",
     inject: probing.InjectOption = None,
     as_json: terminal.JsonOption = False,
 ) -> str:

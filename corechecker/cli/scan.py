@@ -10,7 +10,7 @@ from corechecker.reporting import keep_out
 
 def scan(
     seconds: probing.SecondsOption = 10,
-    device: terminal.DeviceOption = "cuda",
+    device: probing.DeviceOption = "cuda",
     inject: probing.InjectOption = None,
     as_json: terminal.JsonOption = False,
 ) -> str:

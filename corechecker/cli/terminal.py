@@ -21,8 +21,8 @@ MAP_WIDTH = 12
 DeviceOption = Annotated[
     str,
     typer.Option(
-        help="cuda (all GPUs), cuda:N, simulated, or interpreter (the real kernels, slowly, on "
-        "the CPU). Without a GPU, auto is simulated for demo and selftest."
+        help="auto (a GPU if there is one, else simulated), cuda, cuda:N, simulated, or "
+        "interpreter (the real kernels, slowly, on the CPU)."
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]

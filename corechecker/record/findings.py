@@ -1,6 +1,5 @@
 """What users read: findings and reports, and their JSON form."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -81,7 +80,7 @@ class Report:
         # Not vars(self): one that was read lacks the fields that its version did not have.
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         fields["findings"] = [finding.to_dict() for finding in self.findings]
-        return json.dumps(REPORT.header | fields, indent=1)
+        return REPORT.dumps(**fields)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":

@@ -5,8 +5,6 @@ lets a GPU back in.
 """
 
 import contextlib
-import dataclasses
-import json
 import os
 import re
 import socket
@@ -101,8 +99,7 @@ def add(listing: Listing) -> bool:
     if file.exists():
         return False
     file.parent.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(LISTING.header | dataclasses.asdict(listing), indent=1)
-    write_atomically(file, f"{text}\n".encode())
+    write_atomically(file, f"{LISTING.dumps(**vars(listing))}\n".encode())
     return True
 
 

@@ -7,18 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from corechecker.record import journal
 from corechecker.record.checkpoint import Checkpoint
-from corechecker.record.journal import (
-    Attempt,
-    Checked,
-    End,
-    Entry,
-    Found,
-    Opened,
-    Scanned,
-    Training,
-    only,
-)
+from corechecker.record.journal import Attempt, End, Entry, Found, Scanned, Training, only
 from corechecker.record.reader import Record, home
 from corechecker.record.runs import RunRecord
 
@@ -57,7 +48,7 @@ def stops(entries: Sequence[Entry]) -> list[Stop]:
                 last.found[entry.device] = entry
             case Scanned() if last:
                 last.scans[entry.device] = entry
-            case Opened() if last:
+            case journal.Opened() if last:
                 last.restarted, last.ranks = True, last.ranks or entry.ranks
             case Training():
                 if last and last.resumed is None and _takes_up(entry, last.loop, begun):
@@ -97,8 +88,6 @@ class JobRecord:
     checkpoints: Sequence[Checkpoint] = ()
     """Those that its last loop saved or went on from, newest first."""
 
-    origins: dict[str, Checkpoint] = field(default_factory=dict)
-
     @property
     def loops(self) -> list[Training]:
         return only(Training, self.entries)
@@ -111,24 +100,16 @@ class JobRecord:
         return [e for e in self.loops if e.named or (e in first and e not in resumed)]
 
     @property
-    def planted(self) -> bool:
-        return any(attempt.planted for attempt in only(Attempt, self.entries))
-
-    @property
     def lacks_a_log(self) -> bool:
         """Whether its journal tells of checked steps that none of its runs has."""
         started = 0.0
         for entry in self.entries:
             started = entry.time if isinstance(entry, Attempt) else started
-            if isinstance(entry, Checked) and not any(
+            if isinstance(entry, journal.Checked) and not any(
                 started <= began(run) <= entry.time for run in self.runs
             ):
                 return True
         return False
-
-    def origin(self, loop: Training) -> Checkpoint | None:
-        """What that loop went on from, if it is still there."""
-        return self.origins.get(loop.checkpoint or "")
 
 
 def newest(record: Record) -> JobRecord | None:
@@ -160,12 +141,10 @@ def _launched(
     folder: Path, entries: Sequence[Entry], runs: Sequence[RunRecord], record: Record
 ) -> JobRecord | None:
     """The folder's last job. Each of its nodes ends it with an entry of its own."""
-    attempts = [at for at, each in enumerate(entries) if isinstance(each, Attempt)]
-    if not attempts:
+    if not only(Attempt, entries):
         return None
-    before, since = entries[: attempts[-1]], entries[attempts[-1] :]
-    finishes = [at for at, each in enumerate(before) if isinstance(each, End) and each.finished]
-    entries = entries[max(finishes, default=-1) + 1 :]
+    since = journal.attempts(entries)[-1]
+    entries = [*journal.current_job(entries[: -len(since)]), *since]
     ends = [end for end in only(End, since) if end.status != os.EX_TEMPFAIL]
     # A node that leaves may say so after the others have started again.
     if not ends and (only(Found, since) or all(each.nodes == 1 for each in only(Found, entries))):
@@ -177,15 +156,10 @@ def _launched(
     last = [
         each for each in loops if (each.folder, each.call) == (loops[-1].folder, loops[-1].call)
     ]
-    origins = {
-        path: found
-        for path in filter(None, (each.checkpoint for each in loops))
-        if (found := record.checkpoints.get(Path(path).absolute()))
-    }
 
     def is_its_own(checkpoint: Checkpoint) -> bool:
         """A folder may hold those of other loops and jobs."""
-        if any(checkpoint is origins.get(each.checkpoint or "") for each in last):
+        if any(checkpoint is record.origin(each) for each in last):
             return True
         path, saved = checkpoint.path, checkpoint.manifest
         if not saved or not _is_below(path, (last and home(last[-1])) or folder):
@@ -202,7 +176,6 @@ def _launched(
         stops=stops(entries),
         ends=ends,
         checkpoints=_newest_first(list(filter(is_its_own, record.checkpoints.values()))),
-        origins=origins,
     )
 
 

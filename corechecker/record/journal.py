@@ -139,32 +139,30 @@ _KINDS = {kind.__name__.lower(): kind for kind in Entry.__subclasses__()}
 
 def create(run_dir: Path) -> Path:
     """Raises OSError."""
-    run_dir.mkdir(parents=True, exist_ok=True)
     name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}"
     path = run_dir / PATTERN.replace("*", name)
-    _write(path, [{**JOURNAL.header, "host": socket.gethostname()}])
+    _write(path, _line(JOURNAL.header | {"host": socket.gethostname()}))
     return path
 
 
 def append(path: Path, *entries: Entry) -> None:
     """They are on the disk when this returns. Raises OSError."""
-    _write(path, map(_fields, entries))
+    _write(path, b"".join(map(encode, entries)))
 
 
 def encode(entry: Entry) -> bytes:
-    return f"{json.dumps(_fields(entry))}\n".encode()
+    return _line({"event": type(entry).__name__.lower(), **dataclasses.asdict(entry)})
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
-    return {"event": type(entry).__name__.lower(), **dataclasses.asdict(entry)}
+def _line(fields: dict[str, Any]) -> bytes:
+    return f"{json.dumps(fields)}\n".encode()
 
 
-def _write(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+def _write(path: Path, lines: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)  # a script may clear its output folder
     with path.open("ab", buffering=0) as file:
-        # The line break comes first, so that a line torn by a crash cannot spoil the next.
-        text = "".join(f"\n{json.dumps(line)}" for line in lines)
-        file.write(f"{text}\n".encode() if file.tell() else f"{text[1:]}\n".encode())
+        # A line break comes first, so that a line torn by a crash cannot spoil the next.
+        file.write(b"\n" + lines if file.tell() else lines)
         os.fsync(file.fileno())
 
 
@@ -236,6 +234,10 @@ def attempts(entries: Iterable[Entry]) -> list[list[Entry]]:
         divided += [[]] if isinstance(entry, Attempt) else []
         divided[-1].append(entry)
     return divided
+
+
+def has_planted_faults(entries: Iterable[Entry]) -> bool:
+    return any(attempt.planted for attempt in only(Attempt, entries))
 
 
 def loops(entries: Iterable[Entry]) -> list[Training]:

@@ -22,7 +22,7 @@ from corechecker.record import events, host_list, journal, manifest, markers, sc
 from corechecker.record.checkpoint import Checkpoint
 from corechecker.record.findings import Report
 from corechecker.record.gpus import FACTS, GpuRecords
-from corechecker.record.logs import LogMerger
+from corechecker.record.logs import LogMerger, Note
 from corechecker.record.runs import RunRecord
 
 _HEAD = 1 << 20  # a tool that sorts keys puts the format after the findings
@@ -30,6 +30,7 @@ _EVIDENCE = "evidence-*-rank{}-*.safetensors"
 _OUR_NAMES = re.compile(
     "|".join(map(fnmatch.translate, (events.PATTERN, _EVIDENCE.format("*"), markers.SUSPECT)))
 )
+_FORMAT = re.compile(r'"format"\s*:\s*"([\w-]+)"')
 _SCANS = {each.name: each for each in (formats.SCAN, formats.REPLAY)}
 
 Kind = Literal["log", "other"]
@@ -46,8 +47,7 @@ class Record:
     checkpoints: dict[Path, Checkpoint] = field(default_factory=dict)
     """Those below the paths, and where the journals point. Of their files, only sizes are known."""
 
-    planted_scans: list[Path] = field(default_factory=list)
-
+    has_planted_scan: bool = False
     evidence: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was odd about the input."""
@@ -72,9 +72,12 @@ class Record:
 
     @property
     def has_planted_faults(self) -> bool:
-        entries = (entry for each in self.journals.values() for entry in each)
-        attempts = journal.only(journal.Attempt, entries)
-        return bool(self.planted_scans) or any(attempt.planted for attempt in attempts)
+        in_jobs = any(map(journal.has_planted_faults, self.journals.values()))
+        return in_jobs or self.has_planted_scan
+
+    def origin(self, loop: journal.Training) -> Checkpoint | None:
+        """What that loop went on from, if it is still there."""
+        return self.checkpoints.get(Path(loop.checkpoint).absolute()) if loop.checkpoint else None
 
     def note(self, subject: object, text: str, damage: bool = True) -> None:
         self.notes.append(f"{subject} {text}".strip())
@@ -189,10 +192,9 @@ class _Reader:
     def __init__(self, min_coverage: float | None, steps: bool) -> None:
         self.record, self._steps = Record(), steps
         self._logs = LogMerger(self.record.runs, self.record.gpus, min_coverage)
+        self._journal = functools.cache(lambda path: journal.read([path]))
         self.folders: set[Path] = set()
         """Those of the logs, reports and journals."""
-
-        self._entries: dict[Path, list[journal.Entry]] = {}
 
     def search(self, path: Path) -> Iterator[Path]:
         if not os.path.exists(path):
@@ -269,20 +271,11 @@ class _Reader:
             checkpoint = replace(checkpoint, integrity="damaged", flaw="a file has another size")
         self.record.checkpoints[checkpoint.path.absolute()] = checkpoint
 
-    def _journal(self, path: Path) -> list[journal.Entry]:
-        if path not in self._entries:
-            self._entries[path] = journal.read([path])
-        return self._entries[path]
-
     def _add_journal(self, path: Path) -> Kind | None:
-        entries = self._journal(path)
+        self.record.add_entries(entries := self._journal(path), path)
         self.folders.add(path.parent)
-        self.record.add_entries(entries, path)
-        return (
-            "other"
-            if any(isinstance(e, journal.Found | journal.Scanned) for e in entries)
-            else None
-        )
+        names_a_gpu = any(isinstance(each, journal.Found | journal.Scanned) for each in entries)
+        return "other" if names_a_gpu else None
 
     def _add_checkpoint(self, checkpoint: Checkpoint) -> Kind | None:
         path, record = checkpoint.path, checkpoint.record
@@ -302,16 +295,14 @@ class _Reader:
     def _add_by_format(self, path: Path, is_ours: bool) -> Kind | None:
         note = functools.partial(self.record.note, path)
         with _opened(path) as (head, text):
-            named = set(
-                re.findall(r'"format"\s*:\s*"([\w-]+)"', head.decode(text.encoding, "replace"))
-            )
+            named = set(_FORMAT.findall(head.decode(text.encoding, "replace")))
             if is_ours and not head:
                 note("is empty: its disk may have been full.")
             elif formats.EVENTS.name in named or (is_ours and path.suffix == ".jsonl"):
                 self._logs.add_logs(events.read(text, note, steps=self._steps), path, note)
             elif is_ours or not named.isdisjoint([formats.REPORT.name, *_SCANS]):
                 try:
-                    return self._add_json(path, text.read(formats.MOST_BYTES + 1), is_ours)
+                    return self._add_json(path, text.read(formats.MOST_BYTES + 1), is_ours, note)
                 except ValueError as error:
                     raise ValueError(f"{path} cannot be read: {error}") from error
             else:
@@ -319,7 +310,7 @@ class _Reader:
         self.folders.add(path.parent)
         return "log"
 
-    def _add_json(self, path: Path, text: str, is_ours: bool) -> Kind | None:
+    def _add_json(self, path: Path, text: str, is_ours: bool, note: Note) -> Kind | None:
         """Another program's file may have one of ours within it."""
         fields: Any = formats.parse_json(text)
         name = str(fields.get("format")) if isinstance(fields, dict) else None
@@ -328,10 +319,8 @@ class _Reader:
             return "other"
         if not (is_ours or name == formats.REPORT.name):
             return None
-        digest, note = hashlib.sha256(text.encode()).hexdigest()[:16], self.record.note
-        self._logs.add_report(
-            Report.from_fields(fields), digest, path, functools.partial(note, path)
-        )
+        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        self._logs.add_report(Report.from_fields(fields), digest, path, note)
         self.folders.add(path.parent)
         return "log"
 
@@ -344,7 +333,7 @@ class _Reader:
             gpu.seen_on(scan.host.host, None, None)
             passed = "passed" if scan.verdict == "clean" else "gave no verdict"
             gpu.scans[path] = "failed" if each.device in failed else passed
-        self.record.planted_scans += [path] * bool(scan.injected)
+        self.record.has_planted_scan |= bool(scan.injected)
         is_loss = not path.match(scans.PATTERN)  # whose verdict the journal has
         if scan.injected and not scan.simulated:
             self.record.note(path, "had its faults planted, so it is no verdict on a GPU.", is_loss)

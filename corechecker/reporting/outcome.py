@@ -6,8 +6,7 @@ from typing import Any
 from corechecker import policy
 from corechecker.record import jobs
 from corechecker.record.gpus import GpuRecord
-from corechecker.record.journal import Found, only
-from corechecker.record.manifest import Trust
+from corechecker.record.journal import Found, has_planted_faults, only
 from corechecker.record.reader import Record
 from corechecker.reporting import messages, restarts
 from corechecker.reporting.redaction import UNKNOWN
@@ -16,18 +15,11 @@ from corechecker.text import count, quoted, some
 Advice = tuple[str, str]
 """A sentence and a command."""
 
-_TRUST = {
-    "checked": "can be trusted",
-    "sampled": "passed spot checks",
-    "unknown": "cannot be vouched for",
-    "suspect": "must not be trusted",
-}
-_TONES = {"checked": "good", "sampled": "warn", "unknown": "warn", "suspect": "bad"}
-_TITLES = {
-    "checked": "Model good",
-    "sampled": "Model spot-checked",
-    "unknown": "Model unconfirmed",
-    "suspect": "Model in doubt",
+_TRUST = {  # its title, its tone, and what is said of the model
+    "checked": ("Model good", "good", "can be trusted"),
+    "sampled": ("Model spot-checked", "warn", "passed spot checks"),
+    "unknown": ("Model unconfirmed", "warn", "cannot be vouched for"),
+    "suspect": ("Model in doubt", "bad", "must not be trusted"),
 }
 
 
@@ -40,20 +32,17 @@ class JobOutcome:
         planted = record.has_planted_faults
         self.to_remove = [gpu for gpu in suspects if policy.must_go(gpu, planted=planted)]
         self.finished = job and policy.has_finished(job)
-        self.trust: Trust | None = None
-        self.reason: str | None = None
-        if job:
-            self.trust, self.reason = policy.model_trust(job, record)
+        self.trust, self.reason = policy.model_trust(job, record) if job else (None, None)
         self.checkpoint = job and policy.last_good(job)
         self.is_rolled_back = bool(job and job.stops and policy.is_rolled_back(job))
-        self.is_planted = job.planted if job else bool(record.planted_scans)
+        self.is_planted = has_planted_faults(job.entries) if job else record.has_planted_scan
         self.title, self.sentence, self.tone = self._lead()
 
     def _lead(self) -> tuple[str, str, str]:
         job, trust = self._job, self.trust
         if job is None or trust is None:
             return self._lead_of_scans()
-        title, tone, model = _TITLES[trust], _TONES[trust], "its final model"
+        (title, tone, judgement), model = _TRUST[trust], "its final model"
         newest = "newest " * (len(self._record.runs) > len(job.runs))
         if self.finished:
             how = "finished"
@@ -63,23 +52,21 @@ class JobOutcome:
                 found = {device for stop in job.stops for device in stop.found}
                 used = {device for run in job.last_runs for device in run.devices}
                 how += " without the faulty GPU" * bool(used and not used & found)
-        elif job.entries:
-            how, model = "is still running, or was killed", "its latest weights"
+        elif job.entries or any(run.unfinished for run in job.runs):
+            model, tone = "its latest weights", "warn" if tone == "good" else tone
             if job.ends:
-                how = f"did not finish (exit status {job.ends[-1].status})"
-            title, tone = "Not finished", "warn" if tone == "good" else tone
-        elif any(run.unfinished for run in job.runs):
-            how, model = "is still running, or did not close its log", "its latest weights"
-            title, tone = (
-                "Not ended" if tone != "bad" else title,
-                "warn" if tone == "good" else tone,
-            )
+                title, how = "Not finished", f"did not finish (exit status {job.ends[-1].status})"
+            elif job.entries:
+                title, how = "Not finished", "is still running, or was killed"
+            else:
+                title = title if trust == "suspect" else "Not ended"
+                how = "is still running, or did not close its log"
         else:  # only a launcher sees an exit status
             last = max((run.timeline.last or 0 for run in job.runs), default=0)
             is_known = any(run.steps and run.started for run in job.runs)
             how, model = f"ran up to step {last}" if is_known else "left a record", "its model"
         joint = "but" if self.finished and trust in ("unknown", "suspect") else "and"
-        return title, f"The {newest}job {how}, {joint} {model} {_TRUST[trust]}.", tone
+        return title, f"The {newest}job {how}, {joint} {model} {judgement}.", tone
 
     def _lead_of_scans(self) -> tuple[str, str, str]:
         scans = {said for gpu in self._record.gpus.values() for said in gpu.scans.values()}
@@ -107,26 +94,20 @@ class JobOutcome:
         if any(loop.folder for loop in job.loops):
             return f"None was found in {job.loops[-1].folder}."
         clean = [run.last_clean_step for run in job.last_runs if run.has_finding]
-        when = (
-            "this run"
-            if None in clean
-            else f"its step {min((n or 0 for n in clean), default=0)} ran"
-        )
+        earliest = min((step or 0 for step in clean), default=0)
+        when = "this run" if None in clean else f"its step {earliest} ran"
         advice = f" Take one saved before {when}." * bool(clean)
         return f"Not in this record.{advice} `corechecker checkpoints FOLDER` judges a folder."
 
     def _gpus(self) -> str:
-        def named(gpu: GpuRecord) -> str:
-            return f"{gpu.device} on host {gpu.host or 'unknown'}"
-
         def why(gpu: GpuRecord) -> str:
             meaning = ": that part of it computes wrong results" * bool(gpu.convicted)
-            return f"{named(gpu)} ({policy.blame(gpu)}{meaning})"
+            return f"{_named(gpu)} ({policy.blame(gpu)}{meaning})"
 
         if self.to_remove:
             text = f"{some([*map(why, self.to_remove)], 3)}."
         elif self._suspects:
-            text = f"None for certain. Under suspicion: {some([*map(named, self._suspects)], 3)}."
+            text = f"None for certain. Under suspicion: {some([*map(_named, self._suspects)], 3)}."
         elif self._record.has_finding:
             text = "Unknown: no file here names it."
         else:
@@ -150,8 +131,7 @@ class JobOutcome:
                 return messages.RESTART, run.restart
         for gpu in self._suspects:
             if not (gpu.failed_scan or {"passed", "failed"} & {*gpu.scans.values()}):
-                where = f"{gpu.device} on host {gpu.host or 'unknown'}"
-                return f"Scan {where}, while it is idle:", messages.scan_command(gpu.device)
+                return f"Scan {_named(gpu)}, while it is idle:", messages.scan_command(gpu.device)
         if self.to_remove:
             paths = " ".join(map(quoted, self._record.holds))
             what = "the GPU" if len(self.to_remove) == 1 else count(len(self.to_remove), "GPU")
@@ -174,3 +154,7 @@ class JobOutcome:
             "next": text,
             "command": command,
         }
+
+
+def _named(gpu: GpuRecord) -> str:
+    return f"{gpu.device} on host {gpu.host or 'unknown'}"

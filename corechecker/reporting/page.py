@@ -11,11 +11,6 @@ from corechecker.reporting.restarts import clock
 from corechecker.reporting.summary import Summary
 from corechecker.text import count, percent, printable
 
-MOST_GPUS = 64
-MOST_RUNS = 32
-MOST_LAYERS = 10
-MOST_NOTES = 100
-
 
 def render(summary: Summary, *, for_vendor: bool = False) -> str:
     """The vendor's has no part with a path in it, since those are among the job's arguments."""
@@ -34,8 +29,7 @@ def render(summary: Summary, *, for_vendor: bool = False) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number="{:,}".format, count=count, percent=percent, error=_error)
-    environment.filters.update(clock=clock)
+    environment.filters.update(number="{:,}".format, count=count, percent=percent, clock=clock)
     files = importlib.resources.files(__package__)
     return environment.from_string((files / "page.html.j2").read_text("utf-8")).render(
         summary=summary,
@@ -45,9 +39,4 @@ def render(summary: Summary, *, for_vendor: bool = False) -> str:
         messages=messages,
         pattern=policy.pattern,
         version=__version__,
-        most={"gpus": MOST_GPUS, "runs": MOST_RUNS, "layers": MOST_LAYERS, "notes": MOST_NOTES},
     )
-
-
-def _error(size: float | None) -> str:
-    return "" if size is None else f"{size:.2g}"

@@ -4,9 +4,8 @@ import datetime
 from collections.abc import Iterator, Sequence
 
 from corechecker.policy import unseen_fault
-from corechecker.record.jobs import Stop
-from corechecker.record.jobs import stops as stops
-from corechecker.record.journal import Attempt, End, Entry, Found, Scanned, only
+from corechecker.record.jobs import Stop, stops
+from corechecker.record.journal import End, Entry, Found, Scanned, has_planted_faults, only
 from corechecker.text import count
 
 PLANTED = "Faults were planted with --inject, so this is no verdict on a GPU."
@@ -42,25 +41,22 @@ def stop_as_json(stop: Stop) -> dict[str, object]:
 
 def story(entries: Sequence[Entry]) -> list[str]:
     """What stopped the job and what was rolled back, in sentences."""
-    lines = _findings(entries, stops(entries))
-    return [*lines, *filter(None, [unseen_fault(entries)])]
+    return [*_findings(entries), *filter(None, [unseen_fault(entries)])]
 
 
-def whole_story(entries: Sequence[Entry], told: Sequence[Stop]) -> list[str]:
+def whole_story(entries: Sequence[Entry]) -> list[str]:
     """With how the job ended, unless nothing befell it."""
-    ends, lines = only(End, entries[-1:]), _findings(entries, told)
-    return lines and [
-        *lines,
-        ends[0].outcome if ends else "The job is still running, or was killed.",
-    ]
+    ends, lines = only(End, entries[-1:]), _findings(entries)
+    ending = ends[0].outcome if ends else "The job is still running, or was killed."
+    return lines and [*lines, ending]
 
 
-def _findings(entries: Sequence[Entry], told: Sequence[Stop]) -> list[str]:
-    lines = [line for stop in told for line in sentences(stop)]
+def _findings(entries: Sequence[Entry]) -> list[str]:
+    lines = [line for stop in stops(entries) for line in sentences(stop)]
     if endured := {f.device: f for f in only(Found, entries) if not f.stops}.values():
         lines += map(describe, endured)
         lines.append("The job went on after that, as on_fault asks, so its result is in doubt.")
-    if lines and any(attempt.planted for attempt in only(Attempt, entries)):
+    if lines and has_planted_faults(entries):
         lines.append(PLANTED)
     return lines
 

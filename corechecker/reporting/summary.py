@@ -1,6 +1,5 @@
 """The record as a whole, as ``corechecker report`` gives it: the verdict, and what to do."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 
@@ -38,11 +37,9 @@ class Summary:
         """They come first in ``gpus``."""
 
         self._stops = {folder: jobs.stops(entries) for folder, entries in record.journals.items()}
-        stories = map(restarts.whole_story, record.journals.values(), self._stops.values())
-        self.stories = list(filter(None, stories))
-        self._scanned = [gpu for gpu in self.gpus if gpu.scans]
+        self.stories = list(filter(None, map(restarts.whole_story, record.journals.values())))
         unlogged = [f"{path} holds no event log or report." for path in record.unlogged]
-        self.evidence, self.damaged = record.evidence, bool(record.damage or unlogged)
+        self.evidence, self.has_planted_faults = record.evidence, record.has_planted_faults
         self.notes = [*self.remarks(), *record.notes, *unlogged]
         self.findings = sum(run.findings for run in self.runs)
         self.faulty_sms = {gpu.device: sorted(gpu.convicted) for gpu in self.gpus if gpu.convicted}
@@ -50,47 +47,45 @@ class Summary:
             is_simulated(gpu.device) for gpu in self.gpus
         ]
         self.simulated = any(self._simulated)
-        self.verdict = accounts.verdict(self.runs[0]) if self.runs else COULD_NOT_CHECK
-        if record.has_finding:
-            self.verdict = CORRUPTION
-        elif self.damaged:
-            self.verdict = COULD_NOT_CHECK
-        elif self._scanned and not self.runs:
-            is_passed = all("passed" in gpu.scans.values() for gpu in self._scanned)
-            self.verdict = CLEAN if is_passed else COULD_NOT_CHECK
-        self.has_planted_faults = record.has_planted_faults
+        self.verdict, self.headline = self._judge(record)
         self.outcome = JobOutcome(record, self.suspects)
 
-    @property
-    def headline(self) -> str:
-        """The verdict's grounds, in a sentence or two."""
-        steps = sum(run.steps for run in self.runs)
-        checked = f"{sum(run.steps_checked for run in self.runs):,} of {count(steps, 'step')}"
-        if self.verdict == CORRUPTION:
-            found = f"{count(self.findings, 'finding')}, with {checked} checked."
-            scanned = [gpu.device for gpu in self.gpus if gpu.failed_scan]
-            unlogged = f"{some(scanned)} failed a scan." if scanned else "No log has the findings."
-            return f"{messages.convictions(self.faulty_sms)} {found if self.findings else unlogged}"
-        if self._scanned and not self.runs:
-            if self.verdict == COULD_NOT_CHECK:
-                return "This is no pass; see the notes."
-            gpus = count(len(self._scanned), "GPU")
-            return f"No fault showed in a scan of {gpus}, which does not prove a GPU sound."
-        if self.verdict != COULD_NOT_CHECK:
-            return " ".join([f"No finding, with {checked} checked.", *messages.gaps(self.runs)])
-        if not self.runs:
-            return "No event log or report could be read. protect() writes one if given run_dir."
+    def _judge(self, record: reader.Record) -> tuple[str, str]:
+        """The verdict, and its grounds in a sentence or two."""
+        runs, is_damaged = self.runs, bool(record.damage or record.unlogged)
+        steps = sum(run.steps for run in runs)
+        checked = f"{sum(run.steps_checked for run in runs):,} of {count(steps, 'step')}"
+        if record.has_finding:
+            failed = [gpu.device for gpu in self.gpus if gpu.failed_scan]
+            found = f"{some(failed)} failed a scan." if failed else "No log has the findings."
+            if self.findings:
+                found = f"{count(self.findings, 'finding')}, with {checked} checked."
+            return CORRUPTION, f"{messages.convictions(self.faulty_sms)} {found}"
+        if not runs:
+            return self._judge_scans(is_damaged)
         reasons = []
-        if idle := sum(not (run.steps_checked or run.inferences_checked) for run in self.runs):
-            where = f" in {idle} of {len(self.runs)} runs" if idle < len(self.runs) else ""
+        if idle := sum(not (run.steps_checked or run.inferences_checked) for run in runs):
+            where = f" in {idle} of {len(runs)} runs" if idle < len(runs) else ""
             reasons.append(f"Nothing was checked{where}.")
-        if failed := sum(run.steps_failed for run in self.runs):
-            reasons.append(f"{count(failed, 'step')} could not be checked.")
-        if self.damaged:
+        if unchecked := sum(run.steps_failed for run in runs):
+            reasons.append(f"{count(unchecked, 'step')} could not be checked.")
+        if is_damaged:
             reasons.append("Part of the record is lost; see the notes.")
-        if idle < len(self.runs):
+        if not reasons:
+            said = [f"No finding, with {checked} checked.", *messages.gaps(runs)]
+            return accounts.verdict(runs[0]), " ".join(said)
+        if idle < len(runs):
             reasons.append(f"The rest has no finding, with {checked} checked.")
-        return " ".join(reasons)
+        return COULD_NOT_CHECK, " ".join(reasons)
+
+    def _judge_scans(self, is_damaged: bool) -> tuple[str, str]:
+        if not (scans := [gpu.scans.values() for gpu in self.gpus if gpu.scans]):
+            nothing = "No event log or report could be read. protect() writes one if given run_dir."
+            return COULD_NOT_CHECK, nothing
+        if is_damaged or not all("passed" in each for each in scans):
+            return COULD_NOT_CHECK, "This is no pass; see the notes."
+        gpus = count(len(scans), "GPU")
+        return CLEAN, f"No fault showed in a scan of {gpus}, which does not prove a GPU sound."
 
     @property
     def simulation(self) -> str | None:
@@ -128,16 +123,14 @@ class Summary:
 
     def to_json(self) -> str:
         names = "verdict", "headline", "simulated", "findings", "faulty_sms", "notes"
-        fields = {
-            **SUMMARY.header,
-            "outcome": self.outcome.to_dict(),
+        return SUMMARY.dumps(
+            outcome=self.outcome.to_dict(),
             **{name: getattr(self, name) for name in names},
-            "evidence": [str(path) for path in self.evidence],
-            "restarts": [restarts.stop_as_json(s) for stops in self._stops.values() for s in stops],
-            "runs": list(map(accounts.run_as_json, self.runs)),
-            "gpus": list(map(accounts.gpu_as_json, self.gpus)),
-        }
-        return json.dumps(fields, indent=1)
+            evidence=[str(path) for path in self.evidence],
+            restarts=[restarts.stop_as_json(s) for stops in self._stops.values() for s in stops],
+            runs=list(map(accounts.run_as_json, self.runs)),
+            gpus=list(map(accounts.gpu_as_json, self.gpus)),
+        )
 
     def remarks(self) -> Iterator[str]:
         for run in self.runs:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import shutil
 import uuid
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -48,7 +47,7 @@ def _fill(bundle: zipfile.ZipFile, summary: Summary, with_evidence: bool) -> lis
     has_tensors = False
     for gpu in [*filter(policy.blame, summary.suspects)] or summary.suspects:
         folder = re.sub(r"[^\w-]", "_", gpu.device, flags=re.ASCII)
-        card = json.dumps(formats.VENDOR_GPU.header | accounts.gpu_as_json(gpu), indent=1)
+        card = formats.VENDOR_GPU.dumps(**accounts.gpu_as_json(gpu))
         bundle.writestr(name := f"{folder}/gpu.json", card)
         held[name] = "the card's identity, and a count of its findings"
         for number, log in enumerate(sorted(gpu.logs), start=1):
@@ -64,8 +63,7 @@ def _fill(bundle: zipfile.ZipFile, summary: Summary, with_evidence: bool) -> lis
         tiles = []
         for number, tile in enumerate(_evidence_of(gpu, summary) if with_evidence else (), start=1):
             tiles.append(name := f"{folder}/evidence-{number}.safetensors")
-            with tile.open("rb") as source, bundle.open(name, "w") as to:
-                shutil.copyfileobj(source, to)
+            bundle.writestr(name, tile.read_bytes())
             held[name] = "a failing tile's operands: the job's WEIGHTS, ACTIVATIONS OR GRADIENTS"
         has_tensors |= bool(tiles)
         text += ["", *_instructions(gpu, tiles)]
