@@ -7,6 +7,7 @@ from corechecker import policy
 from corechecker.record import jobs
 from corechecker.record.gpus import GpuRecord
 from corechecker.record.journal import Found, has_planted_faults, only
+from corechecker.record.manifest import Trust
 from corechecker.record.reader import Record
 from corechecker.reporting import messages, restarts
 from corechecker.reporting.redaction import UNKNOWN
@@ -32,7 +33,10 @@ class JobOutcome:
         planted = record.has_planted_faults
         self.to_remove = [gpu for gpu in suspects if policy.must_go(gpu, planted=planted)]
         self.finished = job and policy.has_finished(job)
-        self.trust, self.reason = policy.model_trust(job, record) if job else (None, None)
+        self.trust: Trust | None = None
+        self.reason: str | None = None
+        if job:
+            self.trust, self.reason = policy.model_trust(job, record)
         self.checkpoint = job and policy.last_good(job)
         self.is_rolled_back = bool(job and job.stops and policy.is_rolled_back(job))
         self.is_planted = has_planted_faults(job.entries) if job else record.has_planted_scan
