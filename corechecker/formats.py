@@ -1,7 +1,10 @@
 """Names the stored formats, and checks that this release can read a file."""
 
 import json
+import math
 import os
+import time
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,6 +72,17 @@ def validated(fields: object, kind: type[T]) -> T:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from error
+
+
+def json_number(value: float | None) -> float | str | None:
+    """JSON has no infinity, so that is the string "inf"."""
+    return str(value) if value is not None and math.isinf(value) else value
+
+
+def stamp(*middle: str, token: str | None = None) -> str:
+    """For a new file's name: it sorts by time, and no other file has it."""
+    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    return "-".join([now, *middle, (token or uuid.uuid4().hex)[:8]])
 
 
 class NewerFormatError(ValueError):

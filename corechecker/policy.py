@@ -55,8 +55,7 @@ def where(gpu: GpuRecord) -> str:
 
 def stays_out(gpu: GpuRecord, *, planted: bool, lists_simulated: bool) -> bool:
     """Whether it enters the host's list. One finding may be a flip in memory, so that does not."""
-    is_proven = bool(gpu.convicted or gpu.failed_scan)
-    return is_proven and (lists_simulated if is_simulated(gpu.device) else not planted)
+    return is_proven(gpu) and (lists_simulated if is_simulated(gpu.device) else not planted)
 
 
 def blamed(findings: Iterable[Finding], faulty_sms: Mapping[str, Sequence[int]]) -> list[str]:
@@ -69,11 +68,14 @@ def blamed(findings: Iterable[Finding], faulty_sms: Mapping[str, Sequence[int]])
     return list(condemned(gpus))
 
 
-def pattern(gpu: GpuRecord) -> str | None:
+def is_proven(gpu: GpuRecord) -> bool:
     """A conviction takes more than one lost vote, and a scan fails only if the fault is back."""
+    return bool(gpu.convicted or gpu.failed_scan or gpu.listed)
+
+
+def pattern(gpu: GpuRecord) -> str | None:
     again = len(gpu.spells) > 1 or any(first < last for first, last in gpu.spells.values())
-    is_proven = gpu.convicted or gpu.failed_scan or gpu.listed
-    return blame(gpu) and ("recurring" if again or is_proven else "one-off")
+    return blame(gpu) and ("recurring" if again or is_proven(gpu) else "one-off")
 
 
 def must_go(gpu: GpuRecord, *, planted: bool) -> bool:

@@ -14,7 +14,7 @@ from corechecker.datatypes.fault import UNITS, ArmedFault, arm, fault_of
 from corechecker.datatypes.probes import Probe
 from corechecker.devices import Device, open_device
 from corechecker.diagnostics.scan import Scan, Scanner, Symptom
-from corechecker.formats import Format
+from corechecker.formats import Format, json_number
 from corechecker.reporting.messages import CLEAN, CORRUPTION, COULD_NOT_CHECK
 from corechecker.reporting.restarts import PLANTED
 from corechecker.runtime.device_registry import require_sms
@@ -143,11 +143,6 @@ def require_reach(faults: Sequence[ArmedFault], device: Device) -> None:
     """A fault that can never strike would pass for a sound GPU."""
     with blaming_input(ValueError, lead="--inject: "):
         require_sms(faults, device)
-
-
-def json_number(value: float | None) -> float | str | None:
-    """JSON has no infinity. As in a Finding, that is the string "inf"."""
-    return "inf" if value == math.inf else value
 
 
 def _entry(scan: Scan) -> dict[str, Any]:

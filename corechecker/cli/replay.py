@@ -9,7 +9,7 @@ from corechecker.cli import probing, terminal
 from corechecker.cli.usage import blaming_input
 from corechecker.diagnostics import evidence
 from corechecker.diagnostics.scan import Scanner
-from corechecker.formats import REPLAY
+from corechecker.formats import REPLAY, json_number
 
 ORIGIN = {
     "host": "Host",
@@ -52,4 +52,4 @@ def _describe(scanner: Scanner, origin: str | None) -> tuple[dict[str, Any], str
         line += " No result could be compared with float64."
     else:
         line += f" Most SMs are within {error:.2g} of float64, as a share of the largest value."
-    return {"same_gpu": same, "float64_error": probing.json_number(error)}, line
+    return {"same_gpu": same, "float64_error": json_number(error)}, line

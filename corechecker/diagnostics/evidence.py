@@ -4,8 +4,6 @@ import json
 import logging
 import os
 import threading
-import time
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from corechecker.datatypes.probes import TileProbe
 from corechecker.devices import Device
 from corechecker.distributed import this_rank
 from corechecker.files import write_atomically
-from corechecker.formats import EVIDENCE
+from corechecker.formats import EVIDENCE, stamp
 from corechecker.voting import rule_on
 
 MOST_BYTES = 32 << 20
@@ -127,8 +125,7 @@ def write(folder: Path, tile: TileProbe, facts: Mapping[str, object]) -> Path:
         if value is not None
     }
     content = safetensors.torch.save({"a": tile.a, "b": tile.b}, metadata)
-    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    path = folder / f"evidence-{now}-rank{this_rank()}-{uuid.uuid4().hex[:8]}.safetensors"
+    path = folder / f"evidence-{stamp(f'rank{this_rank()}')}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content, mode=0o600)
     return path

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from corechecker.formats import REPORT, TooLargeError, parse_json, validated
+from corechecker.formats import REPORT, TooLargeError, json_number, parse_json, validated
 
 MIN_COVERAGE = 0.5
 """A step is only partly checked if a smaller share of its matrix FLOPs had any check."""
@@ -39,8 +39,7 @@ class Finding:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, for JSON. That has no infinity, so such an error is the string "inf"."""
-        infinite = self.error is not None and math.isinf(self.error)
-        return vars(self) | {"error": str(self.error) if infinite else self.error}
+        return vars(self) | {"error": json_number(self.error)}
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Finding":

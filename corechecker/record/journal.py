@@ -11,21 +11,14 @@ import os
 import socket
 import time
 import typing
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from corechecker import formats
 from corechecker.files import regular
-from corechecker.formats import (
-    JOURNAL,
-    MOST_BYTES,
-    NewerFormatError,
-    parse_json,
-    read_bytes,
-    validated,
-)
+from corechecker.formats import JOURNAL
 
 PATTERN = "journal-*.jsonl"
 
@@ -139,8 +132,7 @@ _KINDS = {kind.__name__.lower(): kind for kind in Entry.__subclasses__()}
 
 def create(run_dir: Path) -> Path:
     """Raises OSError."""
-    name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}"
-    path = run_dir / PATTERN.replace("*", name)
+    path = run_dir / PATTERN.replace("*", formats.stamp())
     _write(path, _line(JOURNAL.header | {"host": socket.gethostname()}))
     return path
 
@@ -175,7 +167,7 @@ def read(paths: Iterable[Path]) -> list[Entry]:
     entries: list[Entry] = []
     for path in paths:
         try:
-            data = read_bytes(regular(path))
+            data = formats.read_bytes(regular(path))
         except FileNotFoundError:
             continue
         except (OSError, ValueError) as error:
@@ -187,12 +179,12 @@ def read(paths: Iterable[Path]) -> list[Entry]:
 def decode(data: bytes, source: Path) -> Iterator[Entry]:
     for line in filter(None, data.decode(json.detect_encoding(data), "replace").split("\n")):
         try:
-            fields = parse_json(line)
+            fields = formats.parse_json(line)
             if "format" in fields:
                 JOURNAL.check(fields, source)
             else:
-                yield validated(fields, _KINDS[fields["event"]])
-        except NewerFormatError:
+                yield formats.validated(fields, _KINDS[fields["event"]])
+        except formats.NewerFormatError:
             raise
         except (KeyError, TypeError, ValueError):
             continue
@@ -210,7 +202,7 @@ class JournalTail:
             file.seek(self._offset - len(self._last))
             if file.read(len(self._last)) != self._last:
                 self._offset, self._last = file.seek(0), b""
-            data = file.read(MOST_BYTES)
+            data = file.read(formats.MOST_BYTES)
             data = data[: data.rfind(b"\n") + 1]  # the rest is still being written
             self._offset, self._last = self._offset + len(data), (self._last + data)[-256:]
             return list(decode(data, self._path))

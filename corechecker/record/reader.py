@@ -31,7 +31,6 @@ _OUR_NAMES = re.compile(
     "|".join(map(fnmatch.translate, (events.PATTERN, _EVIDENCE.format("*"), markers.SUSPECT)))
 )
 _FORMAT = re.compile(r'"format"\s*:\s*"([\w-]+)"')
-_SCANS = {each.name: each for each in (formats.SCAN, formats.REPLAY)}
 
 Kind = Literal["log", "other"]
 """A log or a report, which tell what was checked, or another file that speaks of GPUs."""
@@ -94,30 +93,6 @@ class Record:
                 self.gpus[entry.device].seen_on(entry.host, None, None)
             elif isinstance(entry, journal.Scanned) and entry.verdict == "corruption":
                 self.gpus[entry.device].accuse(source, entry.sms, scan=True)
-
-
-@dataclass
-class _ScannedGpu:
-    device: str
-    symptoms: list[object]
-    name: str | None = None
-    sms: list[int] = field(default_factory=list)
-    gpu: dict[str, str | None] = field(default_factory=dict)
-
-
-@dataclass
-class _ScannedHost:
-    host: str | None = None
-
-
-@dataclass
-class _StoredScan:
-    verdict: str
-    faulty_sms: dict[str, list[int]]
-    simulated: bool
-    injected: list[str]
-    devices: list[_ScannedGpu]
-    host: _ScannedHost = field(default_factory=_ScannedHost)
 
 
 def read(
@@ -300,7 +275,7 @@ class _Reader:
                 note("is empty: its disk may have been full.")
             elif formats.EVENTS.name in named or (is_ours and path.suffix == ".jsonl"):
                 self._logs.add_logs(events.read(text, note, steps=self._steps), path, note)
-            elif is_ours or not named.isdisjoint([formats.REPORT.name, *_SCANS]):
+            elif is_ours or not named.isdisjoint([formats.REPORT.name, *scans.FORMATS]):
                 try:
                     return self._add_json(path, text.read(formats.MOST_BYTES + 1), is_ours, note)
                 except ValueError as error:
@@ -314,8 +289,8 @@ class _Reader:
         """Another program's file may have one of ours within it."""
         fields: Any = formats.parse_json(text)
         name = str(fields.get("format")) if isinstance(fields, dict) else None
-        if name in _SCANS:
-            self._add_scan(path, formats.validated(_SCANS[name].check(fields, "it"), _StoredScan))
+        if name in scans.FORMATS:
+            self._add_scan(path, scans.parse(fields))
             return "other"
         if not (is_ours or name == formats.REPORT.name):
             return None
@@ -324,7 +299,7 @@ class _Reader:
         self.folders.add(path.parent)
         return "log"
 
-    def _add_scan(self, path: Path, scan: _StoredScan) -> None:
+    def _add_scan(self, path: Path, scan: scans.StoredScan) -> None:
         failed = {*scan.faulty_sms, *(gpu.device for gpu in scan.devices if gpu.symptoms)}
         for each in scan.devices:
             gpu = self.record.gpus[each.device]

@@ -106,7 +106,7 @@ def grounds(gpu: GpuRecord) -> str:
         return f"{lead}: {policy.blame(gpu)}{f', in {gpu.source.name}' if gpu.source else ''}."
     (first, last), *others = gpu.spells.values()
     when = f"{len(gpu.spells)} runs" if others else messages.steps(first, last)
-    proof = f"{policy.blame(gpu)}, with " if gpu.convicted or gpu.failed_scan or gpu.listed else ""
+    proof = f"{policy.blame(gpu)}, with " if policy.is_proven(gpu) else ""
     return f"{lead}: {proof}{count(gpu.findings, 'finding')} in {when}."
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from corechecker import distributed, identity
+from corechecker.formats import stamp
 from corechecker.options import Options
 from corechecker.record import events
 from corechecker.record.events import Event
@@ -32,9 +32,8 @@ class EventLog(Listener):
     """Each has a file of its own, so that a restart does not overwrite the evidence."""
 
     def __init__(self, run_dir: str | os.PathLike[str], options: Options) -> None:
-        started, log = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()), uuid.uuid4().hex
-        name = f"events-{started}-rank{distributed.this_rank()}-{log[:8]}.jsonl"
-        self._file = LogFile(_folder(run_dir) / name)
+        log, rank = uuid.uuid4().hex, distributed.this_rank()
+        self._file = LogFile(_folder(run_dir) / f"events-{stamp(f'rank{rank}', token=log)}.jsonl")
         self._run: str | None = None
         self._devices: set[str] = set()
         self._convicted: dict[str, list[int]] = {}
@@ -49,7 +48,6 @@ class EventLog(Listener):
         size = distributed.world_size()
         members = options.process_group and dist.get_process_group_ranks(options.process_group)
         group = members if members and len(members) < size else None
-        rank = distributed.this_rank()
         self._file.introduce(
             events.LogStart(
                 log=log,

@@ -9,6 +9,7 @@ from corechecker.datatypes.fault import Planting
 from corechecker.record import host_list
 from corechecker.record.gpus import GpuRecord, GpuRecords
 from corechecker.reporting.messages import LOG, Folder
+from corechecker.reporting.restarts import iso_time
 from corechecker.runtime.verdict import Listener, Verdict
 from corechecker.text import printable
 
@@ -44,7 +45,7 @@ def _enter(gpu: GpuRecord, planted: bool, run_dir: str | None) -> bool:
     listing = host_list.Listing(
         device=gpu.device,
         host=socket.gethostname(),
-        time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        time=iso_time(time.time()),
         reason=policy.blame(gpu) or "",
         sms=sorted(gpu.convicted),
         run_dir=run_dir,

@@ -7,7 +7,7 @@ from corechecker import policy
 from corechecker.identity import __version__
 from corechecker.reporting import accounts, messages
 from corechecker.reporting.redaction import redacted
-from corechecker.reporting.restarts import clock
+from corechecker.reporting.restarts import PLANTED, clock
 from corechecker.reporting.summary import Summary
 from corechecker.text import count, percent, printable
 
@@ -38,5 +38,6 @@ def render(summary: Summary, *, for_vendor: bool = False) -> str:
         accounts=accounts,
         messages=messages,
         pattern=policy.pattern,
+        planted=PLANTED,
         version=__version__,
     )
