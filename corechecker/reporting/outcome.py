@@ -27,7 +27,7 @@ _TRUST = {  # its title, its tone, and what is said of the model
 class JobOutcome:
     """Of the record's newest job, or of its GPUs alone if it has only scans."""
 
-    def __init__(self, record: Record, suspects: Sequence[GpuRecord]) -> None:
+    def __init__(self, record: Record, suspects: Sequence[GpuRecord], verdict: str) -> None:
         self._record, self._suspects = record, suspects
         self._job = job = jobs.newest(record)
         planted = record.has_planted_faults
@@ -40,12 +40,12 @@ class JobOutcome:
         self.checkpoint = job and policy.last_good(job)
         self.is_rolled_back = bool(job and job.stops and policy.is_rolled_back(job))
         self.is_planted = has_planted_faults(job.entries) if job else record.has_planted_scan
-        self.title, self.sentence, self.tone = self._lead()
+        self.title, self.sentence, self.tone = self._lead(verdict)
 
-    def _lead(self) -> tuple[str, str, str]:
+    def _lead(self, verdict: str) -> tuple[str, str, str]:
         job, trust = self._job, self.trust
         if job is None or trust is None:
-            return self._lead_of_scans()
+            return self._lead_of_scans(verdict)
         (title, tone, judgement), model = _TRUST[trust], "its final model"
         newest = "newest " * (len(self._record.runs) > len(job.runs))
         if self.finished:
@@ -72,12 +72,11 @@ class JobOutcome:
         joint = "but" if self.finished and trust in ("unknown", "suspect") else "and"
         return title, f"The {newest}job {how}, {joint} {model} {judgement}.", tone
 
-    def _lead_of_scans(self) -> tuple[str, str, str]:
-        scans = {said for gpu in self._record.gpus.values() for said in gpu.scans.values()}
+    def _lead_of_scans(self, verdict: str) -> tuple[str, str, str]:
         no_job = "No job's log is here, so this says nothing of any model."
-        if self._record.has_finding:
+        if verdict == messages.CORRUPTION:
             return "GPU faulty" if self.to_remove else "GPU in doubt", no_job, "bad"
-        if scans == {"passed"} and not self._record.damage:
+        if verdict == messages.CLEAN:
             return "Scan passed", no_job, "good"
         return "No verdict", no_job, "warn"
 

@@ -48,7 +48,7 @@ class Summary:
         ]
         self.simulated = any(self._simulated)
         self.verdict, self.headline = self._judge(record)
-        self.outcome = JobOutcome(record, self.suspects)
+        self.outcome = JobOutcome(record, self.suspects, self.verdict)
 
     def _judge(self, record: reader.Record) -> tuple[str, str]:
         """The verdict, and its grounds in a sentence or two."""

@@ -220,7 +220,8 @@ def test_a_scans_file_is_a_report_of_its_own_and_vouches_for_no_run(tmp_path, jo
         (file := job.run_dir / "scan.json").write_text(json.dumps(scan | {"verdict": verdict}))
         status, out, _ = command("report", file)
         assert (status, out.startswith(title), "never struck" in out) == (expected, True, True)
-    assert command("report", job.run_dir)[0] == 2
+    status, out, _ = command("report", job.run_dir)  # a job's folder, which has lost its logs
+    assert (status, out.startswith("NO VERDICT")) == (2, True)
 
 
 def test_a_journal_is_read_once(job, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from corechecker.record import journal
-from corechecker.reporting import restarts
+from corechecker.record.jobs import stops as stops_in
 from corechecker.reporting.summary import summarise
 from tests.supervisor.jobs import resuming, trainer
 from tests.supervisor.support import JOBS, PYTHON, TORCHRUN, Launch, alive, until
@@ -84,7 +84,7 @@ def test_an_early_fault_a_second_one_and_a_killed_launcher_end_well(tmp_path, he
     assert "leaving out simulated-0, simulated-1" in job.output
     assert "resumes at step 6" in job.output
     assert_same(tmp_path / "out/weights.pt", healthy[1])
-    stops = restarts.stops(journal.read_folder(tmp_path / "run"))
+    stops = stops_in(journal.read_folder(tmp_path / "run"))
     told = [(*stop.found, stop.step, stop.resumed.step, stop.lost_steps) for stop in stops]
     assert told == [("simulated-0", 1, 0, 1), ("simulated-1", 5, 4, 1)]
     assert "from scratch, as no checkpoint could be trusted: 1 step lost" in job.story
