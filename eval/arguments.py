@@ -1,12 +1,16 @@
-"""What the harness's two commands share."""
+"""What the harness's commands share."""
 
 import argparse
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import corechecker
+from eval import provenance
 from eval.errors import UsageError
+
+INTERRUPTED = 130
+DATA_HELP = "a text, JSON or JSON Lines file, or a hub data set as OWNER/NAME[:CONFIG]"
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -18,15 +22,21 @@ def at_least(lowest: int) -> Callable[[str], int]:
     return parse
 
 
-def exit_status(command: Callable[[], int]) -> int:
-    """Runs a command. One that could not do its work says why, and gives 2."""
+def run(
+    parser: argparse.ArgumentParser, arguments: Sequence[str], command: Callable[..., int]
+) -> int:
+    """Gives a command its options and their ``invocation``. One that cannot work says why."""
+    options = parser.parse_args(arguments)
+    options.invocation = provenance.invocation([*parser.prog.split(), *arguments])
     logger = logging.getLogger("corechecker")
     level = logger.level
     logger.setLevel(logging.ERROR)  # or each of a thousand checkers would introduce itself
     try:
-        return command()
+        return command(options)
     except (UsageError, corechecker.CheckError) as error:
         print(error, file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return INTERRUPTED
     finally:
         logger.setLevel(level)

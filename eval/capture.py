@@ -1,6 +1,7 @@
 """The GEMMs of one real step, kept for replaying, and the truth about a corrupted product."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from corechecker.datatypes.gemm import PRECISIONS, Gemm
 from corechecker.datatypes.tiling import cdiv
 from corechecker.devices import Device
 from corechecker.devices.simulated.arithmetic import as_bits
-from corechecker.faults import inject
+from corechecker.faults import Fault, inject
 from corechecker.intercept.layers import current_phase
+from corechecker.runtime.router import ROUTER
 from eval.subject import Subject
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm)
@@ -56,14 +58,18 @@ def capture(subject: Subject, step: int = 0) -> list[Captured]:
     return recorder.seen
 
 
-def tile_width(device: Device, gemm: Gemm) -> int:
-    return device.tiling_for(gemm).block_n
-
-
 def tile_rows(device: Device, gemm: Gemm) -> int:
     """The rows of all tiles."""
     groups, m, n, _ = gemm.shape
-    return groups * m * cdiv(n, tile_width(device, gemm))
+    return groups * m * cdiv(n, device.tiling_for(gemm).block_n)
+
+
+def calls_of(probes: Iterable[Fault], step: Callable[[], object]) -> list[Fault]:
+    """Each of the faults in ops, aimed at each call that ``step`` makes of its op."""
+    with inject(*(dataclasses.replace(probe, rate=0) for probe in probes)):  # they only count
+        step()
+        counts = [(armed.fault, next(armed.calls)) for armed in ROUTER.faults]
+    return [dataclasses.replace(f, call=call) for f, count in counts for call in range(count)]
 
 
 def healthy_product(device: Device, gemm: Gemm) -> torch.Tensor:

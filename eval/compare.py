@@ -8,47 +8,37 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from eval import plots, report, summary
-from eval.arguments import exit_status
-from eval.errors import UsageError
+from eval.arguments import run
+from eval.errors import UsageError, explained
 from eval.files import claimed
 from eval.headline import headline
-from eval.outputs import RESULTS
 from eval.report_tables import beside
-from eval.results import Results
-from eval.sheet import Cell, Sheet
-from eval.summary import Group, Rate
+from eval.results import RESULTS, Results
+from eval.sheet import Sheet
+from eval.summary import Group
 from eval.trial import METHODS
 
 _ABOUT = ("Weights", "Obtained", "Tokens a step", "Trials", "Trials not run")
 
 
-class _Campaign(NamedTuple):
-    model: str
-    origin: str
-    about: Sequence[Cell]
-    groups: list[Group]
-    headline: dict[str, dict[str, Rate]]
+class _Campaign:
+    def __init__(self, source: Path) -> None:
+        results = Results.load(path := source / RESULTS if source.is_dir() else source)
+        settings, trials = results.settings, results.trials
+        with explained(f"{path} is damaged"):
+            self.model, self.origin = settings["model"], results.origin
+            sizes = settings["batch"] * settings["tokens"], len(trials), results.pending
+            self.about = settings["weights"], results.obtained, *sizes
+            self.groups, self.headline = summary.groups(trials), headline(trials)
 
 
-def _read(path: Path) -> _Campaign:
-    results = Results.load(path)
-    settings, trials = results.settings, results.trials
-    try:
-        tokens = settings["batch"] * settings["tokens"]
-        about = settings["weights"], results.obtained, tokens, len(trials), results.pending
-        groups = summary.groups(trials)
-        return _Campaign(settings["model"], results.origin, about, groups, headline(trials))
-    except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: {error!r}.") from error
-
-
+@plots.styled
 def compare(sources: Sequence[Path], out: Path) -> int:
     if (out / RESULTS).exists():
         raise UsageError(f"{out} holds a campaign, whose report would be lost. Give another --out.")
-    read = {source: _read(source / RESULTS if source.is_dir() else source) for source in sources}
+    read = {source: _Campaign(source) for source in sources}
     models = Counter(each.model for each in read.values())
     campaigns = {
         each.model if models[each.model] == 1 else f"{each.model} ({source})": each
@@ -59,10 +49,7 @@ def compare(sources: Sequence[Path], out: Path) -> int:
         return {name: summary.among(each.groups, experiment) for name, each in campaigns.items()}
 
     def detected(experiment: str) -> plots.Series:
-        return {
-            name: {group.fault: group.found for group in groups}
-            for name, groups in sides(experiment).items()
-        }
+        return {name: {g.fault: g.found for g in each} for name, each in sides(experiment).items()}
 
     headlines = [each.headline for each in campaigns.values()]
     measures = dict.fromkeys(
@@ -97,8 +84,7 @@ def main(arguments: Sequence[str]) -> int:
     add = parser.add_argument
     add("results", nargs="+", type=Path, help=f"a campaign's folder, or its {RESULTS}")
     add("--out", required=True, type=Path, metavar="DIR")
-    options = parser.parse_args(arguments)
-    return exit_status(lambda: compare(options.results, options.out))
+    return run(parser, arguments, lambda options: compare(options.results, options.out))
 
 
 if __name__ == "__main__":

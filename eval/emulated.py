@@ -15,8 +15,8 @@ import torch
 
 from corechecker.devices import Device
 from corechecker.devices.simulated.device import SimulatedDevice
-from eval import command, provenance
-from eval.arguments import exit_status
+from eval import command
+from eval.arguments import run
 from eval.capture import Captured, capture
 from eval.errors import UsageError
 from eval.plan import PAIRED, Key, Plan
@@ -24,7 +24,6 @@ from eval.replay import Replayer, Step
 from eval.trial import Trial
 from tools.emulator import device as emulator
 
-MODULE = "eval.emulated"
 MOST_WEIGHTS = 1 << 23
 """In a layer. The emulator would take minutes over a model's head."""
 
@@ -39,13 +38,8 @@ def linear_layers(step: Sequence[Captured]) -> list[Layer]:
     for each in single:
         x, weight, dy = each.a[0], each.b[0].T, backward.get(each.b.data_ptr())
         if each.phase == "forward" and dy is not None and weight.numel() <= MOST_WEIGHTS:
-            layers.append(
-                (
-                    Captured(x, weight.T, "forward"),
-                    Captured(dy.T, x, "backward"),
-                    Captured(dy, weight, "backward"),
-                )
-            )
+            gradients = Captured(dy.T, x, "backward"), Captured(dy, weight, "backward")
+            layers.append((Captured(x, weight.T, "forward"), *gradients))
     return layers
 
 
@@ -82,7 +76,7 @@ class PairedTrials:
         return emulator.EmulatedDevice()
 
 
-class _Rig(command.OneDevice):
+class _Rig(command.Rig):
     def __init__(self, options: argparse.Namespace) -> None:
         if torch.cuda.is_available():
             raise UsageError("The emulator replaces the CUDA driver. Set CUDA_VISIBLE_DEVICES=''.")
@@ -100,10 +94,9 @@ class _Rig(command.OneDevice):
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = command.parser_for(MODULE, __doc__, None, command.PAIRED_SIZES)
-    options = parser.parse_args(arguments)
-    invocation = provenance.invocation(MODULE, arguments)
-    return exit_status(lambda: command.evaluate(_Rig(options), options, invocation))
+    lacks = command.SIZES.keys() - {"batch", "tokens", "paired_trials"}
+    parser = command.parser_for("eval.emulated", __doc__, lacks)
+    return run(parser, arguments, lambda options: command.evaluate(_Rig(options)))
 
 
 if __name__ == "__main__":

@@ -7,25 +7,21 @@ from pathlib import Path
 import filelock
 
 from corechecker.files import write_atomically
-from eval.errors import UsageError
+from eval.errors import UsageError, explained
 
 
 def replace_file(path: Path, content: str | bytes) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    try:
+    with explained(f"{path} cannot be written", "", OSError):
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, data)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 @contextlib.contextmanager
 def claimed(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """Makes ``folder``, and keeps other evaluations out of it."""
-    try:
+    with explained(f"{folder} cannot be used as a folder", "", OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"{folder} cannot be used as a folder: {error.strerror}.") from error
     lock = filelock.FileLock(folder / ".lock")
     try:
         lock.acquire(blocking=wait)

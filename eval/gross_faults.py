@@ -6,7 +6,6 @@ go on after a repaired finding. Exits 1 if a run with no fault moves, or an SM i
 
 import argparse
 import contextlib
-import copy
 import dataclasses
 import functools
 import itertools
@@ -27,9 +26,9 @@ from corechecker.datatypes.ops import FULL_NAMES, OPS, OpKind
 from corechecker.devices import open_device
 from corechecker.faults import Fault, inject
 from corechecker.options import Keywords
-from corechecker.runtime.router import ROUTER
 from eval import provenance, subject
-from eval.arguments import at_least, exit_status
+from eval.arguments import at_least, run
+from eval.capture import calls_of
 from eval.data import read_documents
 from eval.errors import UsageError
 from eval.models import MODELS
@@ -52,24 +51,20 @@ class Runs:
 
     def __init__(self, job: subject.Subject, steps: int) -> None:
         self._job, self._steps = job, steps
-        self._start = copy.deepcopy(job.model.state_dict())
         self._first = self._weights()
         self._healthy = self._train(None, None, 0)
         self.named: set[int] = set()
         """By the findings of the latest run."""
 
     def sites(self) -> list[Fault]:
-        """A fault for each call of an op in a step. Faults that never strike count the calls."""
+        """A fault for each call of an op in a step."""
         ops = [op for op, name in FULL_NAMES.items() if OPS[name] is not OpKind.GEMM]
-        probes = [Fault(op=op, dtype=torch.float32, rate=0) for op in ops if "::" not in op]
-        with inject(*probes):
-            self._job.backward(0)
-            calls = [(armed.fault, next(armed.calls)) for armed in ROUTER.faults]
+        probes = [Fault(op=op, dtype=torch.float32) for op in ops if "::" not in op]
+        calls = calls_of(probes, lambda: self._job.backward(0))
         with corechecker.protect(self._job.model) as checker, checker.step():
             self._job.backward(0)
         # The first tile that the SM computes from that GEMM on.
-        gemms = [Fault(sm=0, onset=n) for n in range(checker.report().gemms_checked)]
-        return gemms + [dataclasses.replace(f, call=n) for f, count in calls for n in range(count)]
+        return [Fault(sm=0, onset=n) for n in range(checker.report().gemms_checked)] + calls
 
     def outcome(self, fault: Fault | None, step: int, options: Keywords | None) -> str:
         try:
@@ -83,7 +78,6 @@ class Runs:
 
     def _train(self, options: Keywords | None, fault: Fault | None, struck: int) -> Tensor:
         model, self.named = self._job.model, set()
-        model.load_state_dict(self._start)
         optimizer = torch.optim.AdamW(model.parameters(), lr=subject.LEARNING_RATE, fused=True)
 
         def clip() -> Tensor:
@@ -92,7 +86,7 @@ class Runs:
         def note(finding: corechecker.Finding) -> None:
             self.named |= set() if finding.sm is None else {finding.sm}
 
-        with contextlib.ExitStack() as stack:
+        with subject.restored(model), contextlib.ExitStack() as stack:
             if options is not None:
                 options = {**options, "on_fault": "continue", "on_finding": note}
                 checker = stack.enter_context(corechecker.protect(model, **options))
@@ -105,7 +99,7 @@ class Runs:
                     else:
                         checker.run(work, clip=clip)
                 optimizer.step()
-        return self._weights()
+            return self._weights()
 
     def _weights(self) -> Tensor:
         return parameters_to_vector(self._job.model.parameters()).detach()
@@ -114,9 +108,7 @@ class Runs:
 def campaign(options: argparse.Namespace) -> int:
     device = provenance.best_device()
     model, tokens = subject.load(options.model, "tiny", read_documents(None), device)
-    job = subject.Subject(
-        model=model.float(), device=device, tokens=tokens, batch=2, length=16, seed=options.seed
-    )
+    job = subject.Subject(model.float(), device, tokens, batch=2, length=16, seed=options.seed)
     runs = Runs(job, options.steps)
     setups: dict[str, Keywords | None] = {"unprotected": None}
     for every, rerun in itertools.product(INTERVALS, (False, True)):
@@ -160,9 +152,8 @@ def main(arguments: Sequence[str]) -> int:
     add("--trials", type=at_least(1), default=100)
     add("--steps", type=at_least(2), default=8, help="in a run")
     add("--seed", type=at_least(0), default=0)
-    options = parser.parse_args(arguments)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return exit_status(lambda: campaign(options))
+        return run(parser, arguments, campaign)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from eval.fault_models import CATALOGUE, MIX
-from eval.summary import Rate, detections, rate
+from eval.summary import Rate, detections, rate, select
 from eval.trial import OURS, Trial
 
 ELEMENT_SIZE = "5e-3"
@@ -13,7 +13,7 @@ _BEGINS = {"onset": "beginning anywhere", "replay": "there as a step begins"}
 
 def over_limit(trials: Sequence[Trial], experiment: str) -> list[Trial]:
     """Those whose fault is persistent, and moved a stored value by more than the limit."""
-    moved = (t for t in trials if t.experiment == experiment and t.gemms_over_limit)
+    moved = (trial for trial in select(trials, experiment) if trial.gemms_over_limit)
     return [trial for trial in moved if CATALOGUE[trial.fault].persistent]
 
 
@@ -21,7 +21,7 @@ def headline(trials: Sequence[Trial]) -> dict[str, dict[str, Rate]]:
     """By method. Detection is counted where a stored bit changed."""
 
     def changed(experiment: str) -> list[Trial]:
-        return [t for t in trials if t.experiment == experiment and t.changed and t.planted]
+        return [trial for trial in select(trials, experiment) if trial.changed and trial.planted]
 
     rows = {}
     for experiment, begins in _BEGINS.items():

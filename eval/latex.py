@@ -4,7 +4,7 @@ Lengths are in points. They are estimated from the characters, on the safe side.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 TEXT_WIDTH, TEXT_HEIGHT = 486, 560
@@ -12,6 +12,7 @@ TEXT_WIDTH, TEXT_HEIGHT = 486, 560
 
 TYPE, SMALL_TYPE, LINE, PADDING = 8, 7, 9.5, 3
 
+_NARROW, _MIDDLING = "ijlt.,:;'() ", "/-\N{EN DASH}0123456789abcdefghknopqrsuvxyz"
 _ESCAPES = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
     | {sign: f"{{{sign}}}" for sign in "[]*"}  # or they would belong to the line break before them
@@ -40,14 +41,28 @@ def tabulars(rows: Sequence[Sequence[Shown]], is_text: Sequence[bool], note: str
     least = [max(max((1.0, *_words(c), _interval(c))) for c in cells) for cells in columns]
     lengths = [[sum(_words(cell)) for cell in cells] for cells in columns]
     most = [max(title / 2, *cells) for title, *cells in lengths]  # a title may take two lines
-    pages = []
-    for chosen in _side_by_side(least):
+    pages, padded = [], [width + 2 * PADDING for width in least]
+    for others in _packed(padded[1:], TEXT_WIDTH - padded[0]):
+        chosen = [0, *(i + 1 for i in others)]
         widths = _shared_out([least[i] for i in chosen], [most[i] for i in chosen])
         head, *body = ([row[i] for i in chosen] for row in rows)
         room = TEXT_HEIGHT - _height(head, widths) - _height([Shown(note)], [sum(widths)])
-        for part in _one_above_another(body, widths, room):
-            pages.append(_tabular([head, *part], widths, [is_text[i] for i in chosen], note))
+        for part in _packed((_height(row, widths) for row in body), room):
+            page = [head, *(body[i] for i in part)]
+            pages.append(_tabular(page, widths, [is_text[i] for i in chosen], note))
     return pages
+
+
+def _packed(sizes: Iterable[float], room: float) -> list[list[int]]:
+    """The indices in runs that fit: words in lines, and columns or rows in pages."""
+    runs: list[list[int]] = [[]]
+    used = 0.0
+    for index, size in enumerate(sizes):
+        if (used := used + size) > room and runs[-1]:
+            runs.append([])
+            used = size
+        runs[-1].append(index)
+    return runs
 
 
 def _words(cell: Shown) -> list[float]:
@@ -61,22 +76,8 @@ def _interval(cell: Shown) -> float:
 
 def _width(word: str, size: int) -> float:
     """With the space after it."""
-    ems = (0.33 if c in "ijlt.,:;'() " else 0.55 if _is_middling(c) else 0.9 for c in word)
+    ems = (0.33 if c in _NARROW else 0.55 if c in _MIDDLING else 0.9 for c in word)
     return size * (sum(ems) + 0.4)
-
-
-def _is_middling(character: str) -> bool:
-    return character in "/-\N{EN DASH}0123456789abcdefghknopqrsuvxyz"
-
-
-def _side_by_side(least: Sequence[float]) -> Iterator[list[int]]:
-    chosen = [0]
-    for column in range(1, len(least)):
-        if sum(least[i] + 2 * PADDING for i in (*chosen, column)) > TEXT_WIDTH:
-            yield chosen
-            chosen = [0]
-        chosen.append(column)
-    yield chosen
 
 
 def _shared_out(least: Sequence[float], most: Sequence[float]) -> list[float]:
@@ -91,25 +92,9 @@ def _shared_out(least: Sequence[float], most: Sequence[float]) -> list[float]:
 
 def _height(row: Sequence[Shown], widths: Sequence[float]) -> float:
     def lines(cell: Shown, width: float) -> int:
-        count, used = 1 + bool(cell.interval), 0.0
-        for word in _words(cell):
-            count, used = (count + 1, word) if used + word > width + 0.1 else (count, used + word)
-        return count
+        return len(_packed(_words(cell), width + 0.1)) + bool(cell.interval)
 
     return LINE * max(map(lines, row, widths)) + 1
-
-
-def _one_above_another(
-    rows: Sequence[list[Shown]], widths: Sequence[float], room: float
-) -> Iterator[list[list[Shown]]]:
-    part: list[list[Shown]] = []
-    used = 0.0
-    for row in rows:
-        if (used := used + _height(row, widths)) > room and part:
-            yield part
-            part, used = [], _height(row, widths)
-        part.append(row)
-    yield part
 
 
 def _tabular(

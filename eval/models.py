@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import transformers
 
+from eval.errors import UsageError
+
 MODELS: dict[str, dict[str, Any]] = json.loads(
     Path(__file__).with_name("models.json").read_text(encoding="utf-8")
 )
@@ -43,6 +45,23 @@ def random_model(name: str, device: torch.device, *, tiny: bool = False, **optio
             config_of(name, tiny=tiny), dtype=torch.bfloat16, **options
         )
     return model.train()
+
+
+def pretrained(source: str | Path, **options: Any) -> tuple[Any, set[str]]:
+    """The model, whose weights are mapped from their files, and the tensors that it left there."""
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        source,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # or the error would not name the tensor
+        trust_remote_code=False,
+        **options,
+    )
+    model, loading = loaded
+    if missing := loading["missing_keys"]:
+        raise UsageError(f"{source} lacks the tensor {min(missing)}. Fetch the model again.")
+    if misshapen := [name for name, *_ in loading["mismatched_keys"]]:
+        raise UsageError(f"In {source}, {min(misshapen)} does not have the shape in config.json.")
+    return model, loading["unexpected_keys"]
 
 
 def usual_attention(model: Any) -> str:

@@ -17,6 +17,7 @@ from corechecker.faults import Fault, inject
 from corechecker.options import Keywords
 from corechecker.runtime.peaks import last_norm
 from corechecker.runtime.router import ROUTER
+from eval.capture import calls_of
 from eval.live import attempt, record_sms
 from eval.models import checkpointing, usual_attention
 from eval.op_faults import ADDED_KERNELS, OP_EXPERIMENTS, OP_FAULTS, Setup
@@ -31,8 +32,8 @@ RUNS_OF_A_CALL = 8
 
 
 class _Healthy(NamedTuple):
-    sites: dict[str, list[Fault]]
-    """For each op, a fault aimed at each of its calls in a step."""
+    sites: list[Fault]
+    """A fault aimed at each call in a step."""
 
     gradients: list[int] | None
     """None if two healthy steps differ."""
@@ -104,7 +105,8 @@ class OpTrials:
     def _draw(self, trial: Trial, healthy: _Healthy) -> Fault | None:
         """None if the model has no such op."""
         chance = trial.key.chance(self._subject.seed)
-        if not (sites := [site for op in self._ops(trial.fault) for site in healthy.sites[op]]):
+        sites = [site for op in self._ops(trial.fault) for site in healthy.sites if site.op == op]
+        if not sites:
             return None
         site, once = chance.choice(sites), trial.experiment == "one-off"
         trial.site = f"{site.op} {str(site.dtype).removeprefix('torch.')} {site.call}"
@@ -118,27 +120,19 @@ class OpTrials:
         )
 
     def _survey(self, setup: Setup) -> _Healthy:
-        """Counts calls with faults that never strike."""
         names = [name for name, fault in OP_FAULTS.items() if fault.setup == setup]
         ops = sorted({op for name in names for op in self._ops(name)})
         probes = [
-            Fault(op=op, dtype=dtype, site="output", rate=0)
+            Fault(op=op, dtype=dtype, site="output")
             for op in ops
             for dtype in ((None,) if op == "saved" else (torch.bfloat16, torch.float32))
         ]
-        sites: dict[str, list[Fault]] = {op: [] for op in ops}
-        digests = []
         with corechecker.protect(self._subject.model, **_options(setup)) as checker:
-            for faults in (probes, []):
-                with inject(*faults):
-                    attempt(self._subject, checker, 0)
-                    for armed in ROUTER.faults:
-                        sites[str(armed.fault.op)] += [
-                            dataclasses.replace(armed.fault, call=call)
-                            for call in range(next(armed.calls))
-                        ]
-                digests.append(self._subject.gradients())
-        return _Healthy(sites, digests[0] if digests[0] == digests[1] else None)
+            sites = calls_of(probes, lambda: attempt(self._subject, checker, 0))
+            gradients = self._subject.gradients()
+            with inject():
+                attempt(self._subject, checker, 0)
+        return _Healthy(sites, gradients if gradients == self._subject.gradients() else None)
 
     @contextlib.contextmanager
     def _set_up(self, setup: Setup) -> Iterator[None]:

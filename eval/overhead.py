@@ -12,62 +12,37 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from corechecker.formats import Format
 from eval import provenance, tables, timing
-from eval.arguments import at_least, exit_status
+from eval.arguments import at_least, run
 from eval.errors import UsageError
 from eval.files import claimed, replace_file
 from eval.models import MODELS, checkpointing, random_model, usual_attention
-from eval.split import split
-from eval.timing import ADDITIONS, MODES, UNPROTECTED, Meter, Workload, compare
+from eval.split import splits
+from eval.timing import ADDITIONS, MODES, Meter, Workload, compare
 
-FORMAT = "corechecker-overhead"
-VERSION = 1
+FORMAT = Format("corechecker-overhead")
 
 DEFAULT_MODELS = ("llama3.2-1b", "gemma3-1b", "qwen3-1.7b", "gemma2-2b")
 BATCH, TOKENS = 8, 1024
 REHEARSAL_SIZES = 1, 16
-SPLIT_MODES = {"unprotected": UNPROTECTED, "every=1": MODES["every=1"]}
 FEWEST_SECONDS = 10
 """With less left, a model could be built and warmed up but not measured."""
 
 
-class Setup(NamedTuple):
-    """How the model trains, in the unprotected blocks too."""
-
-    accumulation: int = 1
-    checkpointed: bool = False
-    compiled: bool = False
-
-
-PLAIN = "plain"
-SETUPS = {
-    PLAIN: Setup(),
-    "original": Setup(accumulation=2, checkpointed=True),  # the original CoreChecker's
-    "compiled": Setup(compiled=True),
-}
+SETUPS = PLAIN, ORIGINAL, COMPILED = "plain", "original", "compiled"
+"""How the model trains, in the unprotected blocks too."""
 
 
 def measure_model(model: Any, deadline: float) -> dict[str, Any]:
     """Trains ``model`` until ``deadline`` on the monotonic clock, for a campaign's report."""
     workload = warm_workload(model, BATCH, TOKENS, MODES["every=1"])
-    splits = {label: split(workload, mode) for label, mode in SPLIT_MODES.items()}
-    return _record(workload, compare(workload, MODES, Meter(model.device), deadline), splits)
-
-
-def _record(workload: Workload, compared: dict[str, Any], splits: dict[str, Any]) -> dict[str, Any]:
-    batch, tokens = workload.ids.shape
-    return {
-        "batch": batch,
-        "tokens": tokens,
-        "micro_batches": workload.micro_batches,
-        "attention": usual_attention(workload.model),
-        **compared,
-        "split_s": splits,
-    }
+    parts = splits(workload, MODES["every=1"])
+    return compare(workload, MODES, Meter(model.device), deadline) | {"split_s": parts}
 
 
 def warm_workload(
@@ -129,9 +104,7 @@ def main(arguments: Sequence[str]) -> int:
     add("--rounds", type=at_least(1), default=timing.ROUNDS, help="the most blocks of each mode")
     add("--seconds", type=at_least(1), default=120, help="for all models together")
     add("--rehearse", action="store_true", help="tiny and simulated: it measures nothing")
-    options = parser.parse_args(arguments)
-    invocation = provenance.invocation("eval.overhead", arguments)
-    return exit_status(lambda: _Run(options, invocation).measure_all())
+    return run(parser, arguments, lambda options: _Run(options).measure_all())
 
 
 def reasons(record: dict[str, Any]) -> list[str]:
@@ -143,7 +116,7 @@ def reasons(record: dict[str, Any]) -> list[str]:
 class _Run:
     """One run of the command. Its files are up to date after every mode."""
 
-    def __init__(self, options: argparse.Namespace, invocation: dict[str, Any]) -> None:
+    def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._deadline = options, time.monotonic() + options.seconds
         self._device = torch.device("cpu") if options.rehearse else provenance.best_device()
         if self._device.type != "cuda" and not options.rehearse:
@@ -151,7 +124,7 @@ class _Run:
         self._models: dict[str, Any] = {}
         self._skipped = dict.fromkeys(options.models, timing.NOT_REACHED)
         gpu = provenance.hardware(self._device)
-        self._record = {"format": FORMAT, "version": VERSION, "gpu": gpu, **invocation}
+        self._record = {**FORMAT.header, "gpu": gpu, **options.invocation}
         self._record |= {"setup": options.setup, "models": self._models, "skipped": self._skipped}
 
     def measure_all(self) -> int:
@@ -190,36 +163,33 @@ class _Run:
         release_memory()
         options, device = self._options, self._device
         sizes = REHEARSAL_SIZES if options.rehearse else (BATCH, TOKENS)
-        model, setup = random_model(name, device, tiny=options.rehearse), SETUPS[options.setup]
-        if setup.compiled:
+        model, meter = random_model(name, device, tiny=options.rehearse), Meter(device)
+        if options.setup == COMPILED:
             torch.compiler.reset()  # or the last model's graphs would count against torch's limit
             model.compile()
-        meter = timing.HostMeter(device) if options.rehearse else Meter(device)
         modes = {mode: timing.tolerant(MODES[mode]) for mode in options.modes}
 
         def keep(compared: dict[str, Any]) -> None:
-            self._models[name] = _record(workload, compared, {})
+            self._models[name] = compared | {"split_s": {}}
             self._skipped.pop(name, None)
             self._save()
 
-        with checkpointing(model) if setup.checkpointed else contextlib.nullcontext():
+        # The original CoreChecker accumulated two batches, with gradient checkpointing.
+        is_original = options.setup == ORIGINAL
+        with checkpointing(model) if is_original else contextlib.nullcontext():
             checked = timing.tolerant(MODES["every=1"])
-            workload = warm_workload(model, *sizes, checked, setup.accumulation)
+            workload = warm_workload(model, *sizes, checked, accumulation=2 if is_original else 1)
             now = meter.now()
             until = now + share * (self._deadline - now)
             keep(compare(workload, modes, meter, until, options.rounds, keep))
 
     def _save(self) -> None:
-        out, labels = self._options.out, {key: self._record[key] for key in ("gpu", "commit")}
+        out, setup = self._options.out, self._options.setup
         replace_file(out / "overhead.json", json.dumps(self._record, indent=1) + "\n")
-        suffix = "" if self._options.setup == PLAIN else f" ({self._options.setup})"
+        made = self._record["gpu"], self._record["commit"]
+        suffix = "" if setup == PLAIN else f" ({setup})"
         rows = [
-            labels
-            | {
-                "model": name,
-                "mode": mode + suffix,
-                "overhead": f"{each['overhead']['median']:.4f}",
-            }
+            (*made, name, mode + suffix, f"{each['overhead']['median']:.4f}")
             for name, measured in self._models.items()
             for mode, each in measured["modes"].items()
         ]

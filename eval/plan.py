@@ -64,42 +64,32 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """By default the full one, as the simulated device can afford it. See ``command.SIZES``."""
+
     batch: int = 1
-    tokens: int
+    tokens: int = 128
     replay_gemms: int = 16
     most_steps: int = 20
-    healthy_steps: int
-    training_steps: int
+    healthy_steps: int = 5
+    training_steps: int = 6
     held_out_batches: int = 4
 
-    replay_trials: int
-    """For each fault model and control."""
-
-    onset_trials: int = 0
-    """Likewise, with the fault beginning anywhere."""
-
-    paired_trials: int = 0
-    """Likewise, in the emulator and again in the simulator."""
-
-    interval_trials: int = 0
-    """For each of ``INTERVALS``."""
-
-    element_trials: int
-    """For each error size."""
-
-    step_trials: int
-    """For each of ``step_faults``; three times as many for the targeted ones, and for each of
-    ``ONSET_FAULTS`` that is among them."""
-
-    op_trials: int = 0
-    """For each fault outside our GEMMs, one-off and exactly repeating."""
-
+    replay_trials: int = 40
+    onset_trials: int = 130
+    paired_trials: int = 10
+    interval_trials: int = 200
+    element_trials: int = 300
+    step_trials: int = 3
+    training_trials: int = 3
+    op_trials: int = 4
     recurring_trials: int = 0
-    """For each of those, recurring. One may take a hundred steps."""
-
-    training_trials: int = 1
     step_faults: tuple[str, ...] = tuple(FAULTS)
     training_faults: tuple[str, ...] = ("burst", "bit-flip", "nan", "runs-of-four")
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The fields that change what a trial does. The others only say which trials there are."""
+        return {k: v for k, v in vars(self).items() if not k.endswith(("_trials", "_faults"))}
 
     def trials(self) -> list[Key]:
         """All trials, dealt so that a campaign that stops early has some of every kind."""
@@ -125,80 +115,48 @@ class Plan:
         return sorted(keys, key=lambda key: (key.number + 0.5) / counts[key[:2]])
 
 
-SHAPING = (
-    "batch",
-    "tokens",
-    "replay_gemms",
-    "most_steps",
-    "healthy_steps",
-    "training_steps",
-    "held_out_batches",
-)
-"""The fields that change what a trial does. The others only say which trials there are."""
-
+_SMALL = Plan(tokens=64, paired_trials=1, step_trials=1, training_trials=1)
 PLANS = {
-    "tiny": Plan(
+    "tiny": replace(
+        _SMALL,
         batch=2,
-        tokens=64,
         healthy_steps=20,
         training_steps=12,
         replay_trials=5,
         onset_trials=5,
-        paired_trials=1,
         interval_trials=10,
         element_trials=50,
         op_trials=3,
-        step_trials=1,
         step_faults=tuple(name for name in FAULTS if name not in _FAINT),
     ),
-    "short": Plan(
-        tokens=64,
+    "short": replace(
+        _SMALL,
         healthy_steps=2,
         training_steps=2,
         held_out_batches=2,
         replay_trials=2,
         onset_trials=2,
-        paired_trials=1,
         interval_trials=5,
         element_trials=30,
-        step_trials=1,
+        op_trials=0,
         step_faults=("original",),
         training_faults=("burst",),
     ),
-    "full": Plan(
-        tokens=128,
-        healthy_steps=5,
-        training_steps=6,
-        replay_trials=40,
-        onset_trials=130,
-        paired_trials=10,
-        interval_trials=200,
-        element_trials=300,
-        op_trials=4,
-        step_trials=3,
-        training_trials=3,
-    ),
+    "full": Plan(),
 }
-
-
-def plan_for(name: str, *, on_gpu: bool) -> Plan:
-    """The sizes in PLANS are what the simulated device can afford. A GPU gets more."""
-    plan = PLANS[name]
-    if not on_gpu or name == "tiny":
-        return plan
-    if name == "short":
-        return replace(
-            plan,
-            tokens=1024,
-            training_steps=6,
-            replay_trials=5,
-            onset_trials=5,
-            element_trials=100,
-            op_trials=1,
-            step_faults=TARGETED,
-        )
-    return replace(
-        plan,
+_ON_A_GPU = {
+    "tiny": PLANS["tiny"],
+    "short": replace(
+        PLANS["short"],
+        tokens=1024,
+        training_steps=6,
+        replay_trials=5,
+        onset_trials=5,
+        element_trials=100,
+        op_trials=1,
+        step_faults=TARGETED,
+    ),
+    "full": Plan(
         batch=2,
         tokens=1024,
         healthy_steps=20,
@@ -208,4 +166,9 @@ def plan_for(name: str, *, on_gpu: bool) -> Plan:
         op_trials=40,
         recurring_trials=5,
         step_trials=10,
-    )
+    ),
+}
+
+
+def plan_for(name: str, *, on_gpu: bool) -> Plan:
+    return (_ON_A_GPU if on_gpu else PLANS)[name]

@@ -25,6 +25,9 @@ TYPE = 7
 _STYLE: Any = {"font.size": TYPE + 1, "xtick.labelsize": TYPE, "ytick.labelsize": TYPE}
 _STYLE |= {"legend.fontsize": TYPE, "axes.titlesize": TYPE + 1}
 _STYLE |= {"svg.hashsalt": "corechecker", "pdf.fonttype": 42}
+styled = matplotlib.rc_context(_STYLE)
+"""Decorates a function that draws and saves figures."""
+
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#777777"
 _COLORS, _MARKERS = (BLUE, ORANGE, GREEN, PINK, "#e69f00", "#56b4e9", "black"), "os^xDv"
 _RUN_STYLES: dict[str, dict[str, Any]] = {
@@ -38,7 +41,6 @@ Series = Mapping[str, Mapping[str, Rate]]
 """For each entry of the legend, a rate for each fault or error size."""
 
 
-@matplotlib.rc_context(_STYLE)
 def signed(figure: Figure, origin: str) -> Figure:
     """With a line at its foot that says how its numbers were obtained."""
     width, height = figure.get_size_inches()
@@ -54,7 +56,6 @@ def signed(figure: Figure, origin: str) -> Figure:
     return figure
 
 
-@matplotlib.rc_context(_STYLE)
 def saved(figure: Figure, kind: Literal["svg", "pdf"]) -> bytes:
     """The same figure gives the same bytes. A PDF embeds TrueType fonts, as publishers ask."""
     file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
@@ -64,15 +65,6 @@ def saved(figure: Figure, kind: Literal["svg", "pdf"]) -> bytes:
 
 def _figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
-
-
-def _legend(figure: Figure) -> Figure:
-    """Above the plot, which keeps its height."""
-    legend = figure.legend(loc="outside upper center", ncols=2, frameon=False, columnspacing=1)
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # it may hold the name of a user's folder
-    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
-    return figure
 
 
 def _dodged(labels: Sequence[str]) -> Iterator[tuple[str, float, dict[str, Any]]]:
@@ -88,29 +80,39 @@ def _measured(series: Series) -> Series:
     return {label: rates for label, rates in kept.items() if rates}
 
 
-def _shares(rates: Mapping[str, Rate]) -> tuple[list[float], list[list[float]]]:
-    """And how far their intervals reach down and up."""
-    each = rates.values()
-    reach = [[r.share - r.low for r in each], [r.high - r.share for r in each]]
-    return [r.share for r in each], reach
+def _with_reach(rate: Rate) -> tuple[float, float, float]:
+    """Its share, and how far its interval reaches down and up."""
+    return rate.share, rate.share - rate.low, rate.high - rate.share
 
 
-@matplotlib.rc_context(_STYLE)
-def by_size(series: Series) -> Figure | None:
-    if not (series := _measured(series)):
-        return None
+def _curves(points: Mapping[str, Sequence[Any]], apart: float, x: str, y: str) -> Figure:
+    """A point is its x on a log scale, its y, and how far its error bar reaches down and up."""
     figure = _figure(COLUMN, 2.1)
     axes = figure.subplots()
-    for label, shift, style in _dodged(list(series)):
-        sizes = [float(size) * 1.7**shift for size in series[label]]
-        axes.errorbar(sizes, *_shares(series[label]), linewidth=1, **style)
-    axes.set(xscale="log", xlabel="Error of one element, over its tile's RMS", ylabel="Detected")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    for label, shift, style in _dodged(list(points)):
+        places, values, *reach = zip(*points[label], strict=True)
+        axes.errorbar([at * apart**shift for at in places], values, reach, linewidth=1, **style)
+    axes.set(xscale="log", xlabel=x, ylabel=y)
     axes.grid(alpha=0.25)
-    return _legend(figure)
+    legend = figure.legend(loc="outside upper center", ncols=2, frameon=False, columnspacing=1)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # it may hold the name of a user's folder
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
+    return figure
 
 
-@matplotlib.rc_context(_STYLE)
+def by_size(series: Series) -> Figure | None:
+    points = {
+        label: [(float(size), *_with_reach(rate)) for size, rate in rates.items()]
+        for label, rates in _measured(series).items()
+    }
+    if not points:
+        return None
+    figure = _curves(points, 1.7, "Error of one element, over its tile's RMS", "Detected")
+    figure.axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
 def by_fault(series: Series) -> Figure | None:
     """A panel for each of the series."""
     if not (series := _measured(series)):
@@ -120,7 +122,7 @@ def by_fault(series: Series) -> Figure | None:
     figure = _figure(TEXT, 0.7 + 0.125 * (len(faults) + max(map(len, titles.values()))))
     panels = figure.subplots(1, len(series), sharey=True, squeeze=False)[0]
     for axes, (label, _, style) in zip(panels, _dodged(list(series)), strict=True):
-        shares, reach = _shares(series[label])
+        shares, *reach = zip(*map(_with_reach, series[label].values()), strict=True)
         places = list(map(faults.index, series[label]))
         axes.errorbar(shares, places, xerr=reach, linestyle="none", **style)
         for place in range(0, len(faults), 2):
@@ -133,30 +135,21 @@ def by_fault(series: Series) -> Figure | None:
     return figure
 
 
-@matplotlib.rc_context(_STYLE)
 def intervals(groups: Sequence[Group]) -> Figure | None:
-    lines: dict[str, list[tuple[int, float, float]]] = {}
+    points: dict[str, list[tuple[float, ...]]] = {}
     for group in groups:
         if group.experiment == "interval" and (steps := group.steps_to_detection):
-            every, strikes = INTERVALS[group.fault]
-            point = every, steps.value, steps.margin or 0
-            lines.setdefault(f"Strikes a step: {strikes}", []).append(point)
-    if not lines:
+            (every, strikes), reach = INTERVALS[group.fault], [steps.margin or 0] * 2
+            points.setdefault(f"Strikes a step: {strikes}", []).append((every, steps.value, *reach))
+    if not points:
         return None
-    figure = _figure(COLUMN, 2.1)
-    axes = figure.subplots()
-    for label, shift, style in _dodged(list(lines)):
-        everies, means, margins = zip(*lines[label], strict=True)
-        axes.errorbar([x * 1.15**shift for x in everies], means, margins, linewidth=1, **style)
-    axes.set(xscale="log", yscale="log", xlabel="every", ylabel="Mean steps to detection")
+    figure = _curves(points, 1.15, "every", "Mean steps to detection")
     ticks = sorted({every for every, _ in INTERVALS.values()})
-    axes.set_xticks(ticks, map(str, ticks))
-    axes.set_ylim(bottom=0.8)
-    axes.grid(alpha=0.25)
-    return _legend(figure)
+    figure.axes[0].set_xticks(ticks, map(str, ticks))
+    figure.axes[0].set(yscale="log", ylim=(0.8, None))
+    return figure
 
 
-@matplotlib.rc_context(_STYLE)
 def sm_map(trials: Sequence[Trial], sms: Sequence[int]) -> Figure:
     whole = [t for t in trials if t.changed and t.fault in FAULTS and FAULTS[t.fault].persistent]
     planted = Counter(sm for trial in whole for sm in trial.planted)
@@ -183,7 +176,6 @@ def sm_map(trials: Sequence[Trial], sms: Sequence[int]) -> Figure:
     return figure
 
 
-@matplotlib.rc_context(_STYLE)
 def losses(trials: Sequence[Trial]) -> Figure | None:
     if not (trained := [trial for trial in trials if trial.losses and trial.number == 0]):
         return None

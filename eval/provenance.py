@@ -47,9 +47,9 @@ def commit(root: Path = ROOT) -> str:
     return f"source-{digest.hexdigest()[:10]}"
 
 
-def invocation(module: str, arguments: Sequence[str]) -> dict[str, Any]:
+def invocation(command: Sequence[str]) -> dict[str, Any]:
     return {
-        "command": shlex.join(["python", "-m", module, *arguments]),
+        "command": shlex.join(command),
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "commit": commit(),
         "host": f"{platform.machine()}, {os.cpu_count()} cores",

@@ -150,7 +150,7 @@ def _observe(
     A method declines a trial if it would not judge one of the GEMMs that changed even in health.
     So whether a trial is compared does not depend on who found its fault.
     """
-    harm = capture.damage(gemm, reference.out, capture.tile_width(device, gemm))
+    harm = capture.damage(gemm, reference.out, device.tiling_for(gemm).block_n)
     trial.changed |= harm.changed
     trial.gemms_changed += harm.changed
     trial.gemms_over_limit += harm.over_limit

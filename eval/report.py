@@ -1,7 +1,8 @@
 """report.html, which needs no other file, no script and no network; and the files for a paper."""
 
 import base64
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ from eval.files import replace_file
 from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.results import Results
 from eval.sheet import Sheet
-from eval.targets import Target
 from eval.trial import METHODS
 
 REPORT = "report.html"
 
 
-def write(results: Results, targets: Sequence[Target], out: Path) -> None:
+@plots.styled
+def write(results: Results, out: Path) -> None:
     trials, groups = results.trials, summary.groups(results.trials)
 
     def by_method(experiment: str) -> plots.Series:
@@ -37,18 +38,10 @@ def write(results: Results, targets: Sequence[Target], out: Path) -> None:
         "sm-map": plots.sm_map(trials, range(results.settings["sm_ids"])),
         "losses": plots.losses(trials),
     }
-    sheets = report_tables.sheets(results, groups, targets)
-    write_page(
-        "report.html.j2",
-        sheets,
-        figures,
-        results.origin,
-        out,
-        results=results,
-        settings=results.settings,
-        has_overhead=bool(sheets["intervals"].rows and report_tables.overheads(results)),
-        op_experiments=OP_EXPERIMENTS,
-    )
+    sheets = report_tables.sheets(results)
+    has_overhead = bool(sheets["intervals"].rows and report_tables.overheads(results))
+    context = {"results": results, "has_overhead": has_overhead, "op_experiments": OP_EXPERIMENTS}
+    write_page("report.html.j2", sheets, figures, results.origin, out, **context)
 
 
 def write_page(
@@ -72,31 +65,18 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = pages.get_template(template).render(
-        sheets=filled,
-        figures={
-            name: base64.b64encode(plots.saved(figure, "svg")).decode()
-            for name, figure in drawn.items()
-        },
-        origin=origin,
-        catalogue=CATALOGUE | OP_FAULTS,
-        **context,
-    )
-    replace_file(out / REPORT, page)
+    images = {name: base64.b64encode(plots.saved(x, "svg")).decode() for name, x in drawn.items()}
+    context |= {"sheets": filled, "figures": images, "catalogue": CATALOGUE | OP_FAULTS}
+    replace_file(out / REPORT, pages.get_template(template).render(origin=origin, **context))
     files: dict[str, str | bytes] = {}
     for name, sheet in filled.items():
         files[f"tables/{name}.csv"] = sheet.csv(origin)
         for number, tabular in enumerate(sheet.tex(origin), 1):
             files[f"tables/{name}{f'.{number}' * (number > 1)}.tex"] = tabular
     files |= {f"figures/{name}.pdf": plots.saved(figure, "pdf") for name, figure in drawn.items()}
-    for folder, names, kind in (
-        ("tables", sheets, "csv"),
-        ("tables", sheets, "tex"),
-        ("tables", sheets, "[0-9]*.tex"),
-        ("figures", figures, "pdf"),
-    ):
-        for path in (path for name in names for path in (out / folder).glob(f"{name}.{kind}")):
-            if f"{folder}/{path.name}" not in files:  # the others are replaced in one go
-                path.unlink()
+    ours = rf"tables/({'|'.join(sheets)})(\.csv|(\.\d+)?\.tex)|figures/({'|'.join(figures)})\.pdf"
+    for name in {str(path.relative_to(out)) for path in out.glob("*/*")} - files.keys():
+        if re.fullmatch(ours, name):
+            (out / name).unlink()
     for name, content in files.items():
         replace_file(out / name, content)

@@ -6,51 +6,30 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from eval import summary, tables
-from eval.errors import UsageError
+from eval.errors import explained
 from eval.fault_models import CONTROLS
 from eval.headline import headline
 from eval.op_faults import OP_EXPERIMENTS
 from eval.plan import INTERVALS, PAIRED
 from eval.results import Results
 from eval.sheet import Cell, Sheet
-from eval.summary import Group, Rate, mean, rate
-from eval.targets import Target
+from eval.summary import Group, mean, rate
 from eval.trial import METHODS, OURS, Trial
 
-NOT_MEASURED = "not measured"
-
-_COLUMNS: dict[str, Callable[[Group], Cell]] = {
-    "Fault": lambda g: g.fault,
-    "Control": lambda g: g.fault,
-    "Error over RMS": lambda g: g.fault,
-    "Experiment": lambda g: g.experiment,
-    "Trials": lambda g: g.trials,
-    "Changed a bit": lambda g: g.changed,
-    "Failed the checksum": lambda g: g.suspected,
-    "Detected": lambda g: g.found,
-    "Right SM": lambda g: g.right_sm,
-    "Healthy SM named": lambda g: g.healthy_sm_named,
-    "Ended with healthy bits": lambda g: g.exact,
-    "Detected with no bit changed": lambda g: g.detected_harmless,
-    "Steps to detection": lambda g: g.steps_to_detection,
-    "Steps to conviction": lambda g: g.steps_to_conviction,
-    "Tiles repaired a trial": lambda g: g.repaired_per_trial,
-}
 _COUNTS = ("Trials", "Changed a bit")
 _OUTCOMES = ("Detected", "Right SM", "Ended with healthy bits")
 
 
-def sheets(
-    results: Results, groups: Sequence[Group], targets: Sequence[Target]
-) -> dict[str, Sheet]:
+def sheets(results: Results) -> dict[str, Sheet]:
     """By file name."""
-    trials = results.trials
+    trials, targets = results.trials, results.targets
     ran = [method for method in METHODS if any(method in trial.detected for trial in trials)]
     methods = [METHODS[method] for method in ran]
-    of = functools.partial(summary.among, groups)
+    of = functools.partial(summary.among, summary.groups(trials))
     detectors = ("Fault", *_COUNTS, *methods, "Detected with no bit changed")
     stepped = ("Fault", *_COUNTS, *_OUTCOMES, "Healthy SM named", "Steps to detection")
     stepped_to = (*stepped, "Steps to conviction", "Tiles repaired a trial")
+    paths = Counter((trial.experiment, path) for trial in trials for path in trial.paths)
     return {
         "headline": Sheet(
             ("Measure", *methods),
@@ -83,7 +62,8 @@ def sheets(
         "emulated": beside(
             "Fault", {name: of(name) for name in PAIRED}, ("Changed a bit", *_OUTCOMES)
         ),
-        **_paired(trials),
+        "paths": Sheet(("Device", "Path", "GEMMs"), [(*kind, n) for kind, n in paths.items()]),
+        "differences": _differences(trials),
         "onset-steps": _by_group(of("onset-steps"), stepped_to),
         "steps": _by_group(of("steps"), stepped_to),
         **{
@@ -98,31 +78,39 @@ def sheets(
     }
 
 
-def _cell(group: Group | None, column: str) -> Cell:
-    if group is None:
-        return None
-    if column in _COLUMNS:
-        return _COLUMNS[column](group)
-    (method,) = (method for method, title in METHODS.items() if title == column)
-    return group.detected.get(method)
+def _cells(group: Group) -> dict[str, Cell]:
+    """By the title of their column."""
+    return {
+        **dict.fromkeys(("Fault", "Control", "Error over RMS"), group.fault),
+        **{METHODS[method]: detected for method, detected in group.detected.items()},
+        "Experiment": group.experiment,
+        "Trials": group.trials,
+        "Changed a bit": group.changed,
+        "Failed the checksum": group.suspected,
+        "Detected": group.found,
+        "Right SM": group.right_sm,
+        "Healthy SM named": group.healthy_sm_named,
+        "Ended with healthy bits": group.exact,
+        "Detected with no bit changed": group.detected_harmless,
+        "Steps to detection": group.steps_to_detection,
+        "Steps to conviction": group.steps_to_conviction,
+        "Tiles repaired a trial": group.repaired_per_trial,
+    }
 
 
 def _by_group(groups: Sequence[Group], columns: Sequence[str]) -> Sheet:
-    return Sheet(columns, [[_cell(group, column) for column in columns] for group in groups])
+    return Sheet(columns, [list(map(_cells(group).get, columns)) for group in groups])
 
 
 def beside(first: str, sides: Mapping[str, Sequence[Group]], columns: Sequence[str]) -> Sheet:
     """A row for each fault, and each of ``columns`` once for each side that has any group."""
-    by_fault = {side: {g.fault: g for g in groups} for side, groups in sides.items() if groups}
-    cells = [(column, side) for column in columns for side in by_fault]
-    faults = dict.fromkeys(fault for groups in by_fault.values() for fault in groups)
-    return Sheet(
-        (first, *(f"{column}, {side}" for column, side in cells)),
-        [
-            (fault, *(_cell(by_fault[side].get(fault), column) for column, side in cells))
-            for fault in faults
-        ],
-    )
+    rows: dict[str, dict[str, Cell]] = {}
+    for side, groups in sides.items():
+        for group in groups:
+            row = rows.setdefault(group.fault, {first: group.fault})
+            row |= {f"{column}, {side}": cell for column, cell in _cells(group).items()}
+    titles = first, *(f"{column}, {side}" for column in columns for side in sides if sides[side])
+    return Sheet(titles, [list(map(row.get, titles)) for row in rows.values()])
 
 
 def _declined(trials: Sequence[Trial]) -> Sheet:
@@ -176,10 +164,8 @@ def overheads(results: Results) -> dict[str, str]:
     is_as_on_record = settings["weights"] != "tiny" and "ranks" not in settings
     for row in tables.OVERHEAD.rows() if is_as_on_record else ():
         if row["model"] == settings["model"]:
-            try:
+            with explained(f"{tables.FOLDER / tables.OVERHEAD.name} is damaged"):
                 share = float(row["overhead"])
-            except ValueError as error:
-                raise UsageError(f"{tables.FOLDER / tables.OVERHEAD.name}: {error}.") from error
             found[row["mode"]] = f"{share:.1%} on {row['gpu']}, commit {row['commit']}"
     for mode, each in timed["modes"].items():
         found[mode] = f"{each['overhead']['median']:.1%} on {settings['hardware']}"
@@ -188,57 +174,31 @@ def overheads(results: Results) -> dict[str, str]:
 
 def _intervals(trials: Sequence[Trial], overhead: Mapping[str, str]) -> Sheet:
     rows: list[Sequence[Cell]] = []
-    for (experiment, name), members in summary.grouped(trials).items():
-        if experiment == "interval":
-            every, strikes = INTERVALS[name]
-            steps = sorted(trial.steps_to_detection or math.inf for trial in members)
-            most = steps[math.ceil(0.95 * len(steps)) - 1]
-            rows.append(
-                (
-                    every,
-                    str(strikes),
-                    rate(trial.found for trial in members),
-                    mean(trial.steps_to_detection for trial in members),
-                    int(most) if most < math.inf else None,
-                    mean(trial.strikes_passed for trial in members),
-                    overhead.get(f"every={every}", NOT_MEASURED),
-                )
-            )
+    for (_, name), members in summary.grouped(summary.select(trials, "interval")).items():
+        (every, strikes), steps = INTERVALS[name], [trial.steps_to_detection for trial in members]
+        within = sorted(steps, key=lambda n: n or math.inf)[math.ceil(0.95 * len(steps)) - 1]
+        found, passed = rate(t.found for t in members), mean(t.strikes_passed for t in members)
+        cost = overhead.get(f"every={every}", "not measured")
+        rows.append((every, str(strikes), found, mean(steps), within, passed, cost))
     steps_columns = "Steps to detection", "95% within", "Strikes that passed"
     return Sheet(("every", "Strikes a step", "Detected", *steps_columns, "Overhead"), rows)
 
 
-def _paired(trials: Sequence[Trial]) -> dict[str, Sheet]:
-    emulated, simulated = ({t.key[1:]: t for t in trials if t.experiment == e} for e in PAIRED)
+def _differences(trials: Sequence[Trial]) -> Sheet:
+    """Between the two devices, where a stored bit changed on both."""
+    emulated, simulated = (
+        {t.key[1:]: t for t in summary.select(trials, device) if t.changed} for device in PAIRED
+    )
 
     def verdict(trial: Trial) -> str:
         return "right SM" if trial.rightly_named else "detected" if trial.found else "no finding"
 
-    def found(of: Mapping[tuple[str, int], Trial], path: str | None) -> Rate:
-        faint = (t for t in of.values() if t.fault == "once-faint" and t.changed)
-        return rate(trial.found for trial in faint if path in (None, trial.first_path))
-
-    by_path: list[Sequence[Cell]] = [
-        *(
-            (
-                f"Kernels, {path}",
-                sum(t.paths.count(path) for t in emulated.values()),
-                found(emulated, path),
-            )
-            for path in dict.fromkeys(path for t in emulated.values() for path in t.paths)
-        ),
-        ("Simulator", sum(len(t.paths) for t in simulated.values()), found(simulated, None)),
+    rows = [
+        (*key, emulated[key].drawn, verdict(emulated[key]), verdict(simulated[key]))
+        for key in sorted(emulated.keys() & simulated.keys())
+        if verdict(emulated[key]) != verdict(simulated[key])
     ]
-    differing = [
-        (*key, ours.drawn, verdict(ours), verdict(other))
-        for key, ours in sorted(emulated.items())
-        if (other := simulated.get(key)) and ours.changed and other.changed
-        if verdict(ours) != verdict(other)
-    ]
-    return {
-        "paths": Sheet(("Path", "GEMMs", "once-faint detected"), by_path if emulated else []),
-        "differences": Sheet(("Fault", "Trial", "Drawn", "Emulated", "Simulated"), differing),
-    }
+    return Sheet(("Fault", "Trial", "Drawn", "Emulated", "Simulated"), rows)
 
 
 def _held_out(trials: Sequence[Trial]) -> Sheet:

@@ -12,7 +12,7 @@ import transformers
 
 from corechecker.hf_patches import CoreCheckerCallback
 from eval import provenance, subject
-from eval.arguments import at_least, exit_status
+from eval.arguments import DATA_HELP, at_least, run
 from eval.data import read_documents
 from eval.errors import UsageError
 from eval.models import MODELS
@@ -22,8 +22,7 @@ TARGET = 0.005
 
 def fine_tune(options: argparse.Namespace) -> int:
     device = provenance.best_device()
-    tiny = options.scale == "tiny"
-    weights = subject.weights_of(options.model, tiny=tiny, folder=None, random_weights=False)
+    weights = subject.weights_of(options.model, options.scale, folder=None, random_weights=False)
     model, tokens = subject.load(options.model, weights, read_documents(options.data), device)
     rows = tokens[: len(tokens) - len(tokens) % options.tokens].view(-1, options.tokens)
     if len(rows) < options.batch:
@@ -58,14 +57,12 @@ def main(arguments: Sequence[str]) -> int:
     add = parser.add_argument
     add("--model", choices=MODELS, default=subject.ALWAYS_PRETRAINED)
     add("--scale", choices=("tiny", "full"), default="full")
-    add("--data", help="as for python -m eval")
+    add("--data", help=DATA_HELP)
     add("--steps", type=at_least(1), default=300)
     add("--batch", type=at_least(1), default=1, help="sequences in a step")
     add("--tokens", type=at_least(2), default=64, help="tokens in a sequence")
     add("--every", type=at_least(1), default=1000, help="the trigger looks at every step anyway")
-    options = parser.parse_args(arguments)
-
-    return exit_status(lambda: fine_tune(options))
+    return run(parser, arguments, fine_tune)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from corechecker.formats import Format, read_json
-from eval.errors import UsageError
+from eval import summary
+from eval.errors import UsageError, explained
 from eval.files import replace_file
+from eval.headline import headline
+from eval.targets import Target, assess
 from eval.trial import Trial
 
+RESULTS = "results.json"
 FORMAT = Format("corechecker-evaluation", 4, otherwise="not an evaluation's results")
 
 
@@ -38,39 +42,40 @@ class Results:
         paired = ", or simulated where it says so" * (self.obtained == "emulated")
         return f"{self.obtained[0].upper()}{self.obtained[1:]}{paired}: {model}."
 
-    def save(self, path: Path, summary: dict[str, Any]) -> None:
-        """``summary`` is for people and their scripts. Nothing reads it back."""
-        head = {**FORMAT.header, **vars(self), "summary": summary}
+    @property
+    def targets(self) -> list[Target]:
+        return assess(self.trials, tiny=self.settings["weights"] == "tiny")
+
+    def save(self, out: Path) -> None:
+        head = {**FORMAT.header, **vars(self)}
         del head["trials"]
+        head["summary"] = {  # for people and their scripts: nothing reads it back
+            "headline": headline(self.trials),
+            "targets": self.targets,
+            "groups": summary.groups(self.trials),
+            "held_out": summary.held_out(self.trials),
+        }
         # A trial to a line, so that thousands of them can still be searched and compared.
         lines = ",\n".join(f"  {json.dumps(vars(t), allow_nan=False)}" for t in self.trials)
-        opening = json.dumps(head, indent=1, allow_nan=False).removesuffix("\n}")
-        replace_file(path, f'{opening},\n "trials": [\n{lines}\n ]\n}}\n')
+        opening = json.dumps(head, indent=1, allow_nan=False, default=vars).removesuffix("\n}")
+        replace_file(out / RESULTS, f'{opening},\n "trials": [\n{lines}\n ]\n}}\n')
 
     @classmethod
-    def load(cls, path: Path) -> "Results":
+    def load(cls, path: Path, advice: str = "") -> "Results":
         """Reads what ``save`` wrote, in this or any earlier release."""
-        try:
+        with explained(f"{path} cannot be read", advice):
             fields = FORMAT.check(read_json(path), "it")
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{path} cannot be read: {str(error).rstrip('.')}.") from error
         fields.pop("summary", None)
-        try:
+        with explained(f"{path} is damaged", advice):
             fields["trials"] = [Trial(**_with_declined(trial)) for trial in fields["trials"]]
             return cls(**fields)
-        except (KeyError, TypeError) as error:
-            raise UsageError(f"{path} is damaged: {error!r}.") from error
 
     @classmethod
-    def resume(cls, path: Path, settings: dict[str, Any]) -> "Results":
-        """The campaign that ``path`` holds, or a new one if there is no such file."""
-        if not path.exists():
+    def resume(cls, out: Path, settings: dict[str, Any]) -> "Results":
+        """The campaign that the folder holds, or else a new one."""
+        if not (path := out / RESULTS).exists():
             return cls(settings=settings)
-        try:
-            results = cls.load(path)
-        except UsageError as error:
-            advice = "It was left as it is: move it away, or give another --out."
-            raise UsageError(f"{error} {advice}") from error
+        results = cls.load(path, "It was left as it is: move it away, or give another --out.")
         for name, value in settings.items():
             if (before := results.settings.get(name)) != value:
                 raise UsageError(

@@ -3,27 +3,22 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from eval.timing import BLOCK, Mode, Workload
+from eval.timing import BLOCK, UNPROTECTED, Mode, Workload
 
 PARTS = {"self_attn": "attention", "mlp": "MLP", "lm_head": "head"}
 PARTS |= {"self_attention": "attention", "output_layer": "head"}  # in Megatron
 REST = "rest"
 
 
-def cuda_event() -> Any:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
+def splits(workload: Workload, checked: Mode) -> dict[str, dict[str, float]]:
+    return {"unprotected": split(workload, UNPROTECTED), "every=1": split(workload, checked)}
 
 
-def split(
-    workload: Workload, mode: Mode, stamp: Callable[[], Any] = cuda_event
-) -> dict[str, float]:
+def split(workload: Workload, mode: Mode) -> dict[str, float]:
     """Seconds of one step in each part, forward and backward together.
 
     Its hooks cost time, so it runs apart from the measurement of overhead.
@@ -31,7 +26,8 @@ def split(
     marks: list[tuple[str, Any]] = []
 
     def mark(part: str, *_: object) -> None:
-        marks.append((part, stamp()))
+        marks.append((part, torch.cuda.Event(enable_timing=True)))
+        marks[-1][1].record()
 
     def on_gradient(values: object, part: str) -> None:
         tensor = values[0] if isinstance(values, tuple) else values

@@ -1,11 +1,9 @@
 """The model and the text that a campaign runs on."""
 
 import contextlib
-import hashlib
 import random
-import textwrap
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,8 @@ import transformers
 
 import corechecker
 from corechecker.faults import Fault, inject
-from eval.errors import UsageError
-from eval.models import MODELS, random_model
+from eval.errors import UsageError, explained
+from eval.models import MODELS, pretrained, random_model
 
 ALWAYS_PRETRAINED = "smollm2-135m"
 LEARNING_RATE = 1e-4
@@ -24,13 +22,14 @@ CHARACTERS = 4_000_000
 """More than any plan reads. The rest of a large data set is not tokenized."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Subject:
     model: Any
     device: torch.device
     tokens: torch.Tensor
     """The last tenth is held out."""
 
+    _: KW_ONLY
     batch: int
     length: int
     seed: int
@@ -91,11 +90,18 @@ class Subject:
             optimizer.step()
             return norm
 
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.model.zero_grad)
-            for parameter in parameters:
-                stack.callback(parameter.data.copy_, parameter.detach().clone())
+        with restored(self.model):
             yield update
+
+
+@contextlib.contextmanager
+def restored(model: torch.nn.Module) -> Iterator[None]:
+    """Puts the weights back, from a copy that takes none of the GPU's memory."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(model.zero_grad)
+        for parameter in model.parameters():
+            undo.callback(parameter.data.copy_, parameter.detach().to("cpu", copy=True))
+        yield
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> list[int]:
@@ -111,10 +117,6 @@ def digest(tensors: Iterable[torch.Tensor]) -> list[int]:
     return torch.stack(sums).tolist()
 
 
-def text_digest(documents: list[str]) -> str:
-    return hashlib.sha256(_joined(documents).encode()).hexdigest()[:16]
-
-
 def load(
     name: str, weights: str, documents: list[str], device: torch.device
 ) -> tuple[Any, torch.Tensor]:
@@ -124,34 +126,20 @@ def load(
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    text = _joined(documents)
-    try:
+    text = joined(documents)
+    advice = (
+        "--model takes one that transformers has, by hub id or folder, or one of "
+        f"{', '.join(MODELS)}. A folder needs the model and its tokenizer, as save_pretrained "
+        "writes them. For a gated model, accept its terms and run `hf auth login`."
+    )
+    if name in MODELS and name != ALWAYS_PRETRAINED:
+        advice += " --random-weights needs no download."
+    with explained(f"{name} cannot be loaded as a causal language model", advice):
         if weights in ("tiny", "random"):
             model = random_model(name, device, tiny=weights == "tiny", attn_implementation="eager")
             return model, torch.tensor(list(text.encode()))
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            weights,
-            dtype=torch.bfloat16,
-            attn_implementation="eager",
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
+        model, _ = pretrained(weights, dtype=torch.bfloat16, attn_implementation="eager")
         tokenizer = transformers.AutoTokenizer.from_pretrained(weights, trust_remote_code=False)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # the hub, safetensors and tokenizers each have errors of their own
-        has_shape = name in MODELS and name != ALWAYS_PRETRAINED
-        raise UsageError(
-            f"{name} cannot be loaded as a causal language model ({_brief(error)})\n--model takes "
-            f"one that transformers has, by hub id or folder, or one of {', '.join(MODELS)}. A "
-            "folder needs the model and its tokenizer, as save_pretrained writes them. For a gated "
-            "model, accept its terms and run `hf auth login`."
-            + " --random-weights needs no download."
-            * has_shape
-        ) from error
-    model, loading = loaded
-    if missing := sorted(loading["missing_keys"]):
-        raise UsageError(f"{weights} lacks {len(missing)} of its tensors, such as {missing[0]}.")
     if name in MODELS:
         require_shape(name, model.config, weights)
     tokens = torch.tensor(tokenizer(text).input_ids, dtype=torch.int64)
@@ -164,25 +152,17 @@ def load(
 
 def require_trainable(subject: Subject, name: str) -> None:
     """Takes one step, so that a model which cannot is refused before any trial."""
-    try:
-        with inject():
-            subject.backward(0)
-    except (torch.OutOfMemoryError, corechecker.CheckError):
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"{name} ({type(subject.model).__name__}) cannot take a training step in bf16, with "
-            f"eager attention, on {subject.length:,} tokens ({_brief(error)}). If it has fewer "
-            "positions, lower --tokens. Otherwise this architecture cannot be evaluated."
-        ) from error
+    refusal = (
+        f"{name} ({type(subject.model).__name__}) cannot take a training step in bf16, with eager "
+        f"attention, on {subject.length:,} tokens"
+    )
+    advice = "If it has fewer positions, lower --tokens. Otherwise it cannot be evaluated."
+    with explained(refusal, advice), inject():
+        subject.backward(0)
     subject.model.zero_grad()
 
 
-def _brief(error: Exception) -> str:
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
-
-
-def weights_of(name: str, *, tiny: bool, folder: Path | None, random_weights: bool) -> str:
+def weights_of(name: str, scale: str, folder: Path | None, *, random_weights: bool) -> str:
     """What the command's options mean for ``load``."""
     if random_weights and name == ALWAYS_PRETRAINED:
         raise UsageError(f"{name} always runs with its real weights. Leave out --random-weights.")
@@ -192,7 +172,7 @@ def weights_of(name: str, *, tiny: bool, folder: Path | None, random_weights: bo
         folder = Path(name).expanduser()
         if random_weights or not folder.is_dir():
             return "random" if random_weights else name
-    shrunk = tiny and name in MODELS and name != ALWAYS_PRETRAINED
+    shrunk = scale == "tiny" and name in MODELS and name != ALWAYS_PRETRAINED
     if folder is None:
         return "tiny" if shrunk else "random" if random_weights else str(MODELS[name]["hub_id"])
     if shrunk:
@@ -211,5 +191,5 @@ def require_shape(name: str, config: Any, weights: str) -> None:
             )
 
 
-def _joined(documents: list[str]) -> str:
+def joined(documents: list[str]) -> str:
     return "\n\n".join(documents)[:CHARACTERS]

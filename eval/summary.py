@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from scipy import stats
@@ -77,30 +77,30 @@ def mean(values: Iterable[float | None]) -> Mean | None:
     return Mean(statistics.fmean(known), margin, len(known))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Group:
     """The trials of one fault in one experiment.
 
     A fault's rates are over its trials that changed a stored bit, and a control's are over all.
     """
 
-    experiment: str
-    fault: str
-    trials: int
-    changed: int
-    found: Rate  # by corechecker
-    detected: dict[str, Rate]  # by each method, of the trials that none declined
-    detected_harmless: Rate  # of the others
-    right_sm: Rate
-    convicted: Rate
-    exact: Rate
-    healthy_sm_named: Rate  # always over all trials
-    suspected: Rate  # likewise
-    tiles_repaired: int
-    repaired_per_trial: Mean | None
-    steps_to_detection: Mean | None
-    steps_to_conviction: Mean | None
-    problems: int
+    def __init__(self, experiment: str, fault: str, trials: Sequence[Trial]) -> None:
+        counted = [trial for trial in trials if trial.changed or fault in CONTROLS]
+        planted = [trial for trial in counted if trial.planted]
+        self.experiment, self.fault, self.trials = experiment, fault, len(trials)
+        self.changed = sum(trial.changed for trial in trials)
+        self.found = rate(trial.found for trial in counted)  # by corechecker
+        self.detected = dict.fromkeys(trials[0].detected, rate(())) | detections(counted)
+        self.detected_harmless = rate(t.found for t in trials if t.planted and not t.changed)
+        self.right_sm = rate(trial.rightly_named for trial in planted)
+        self.convicted = rate(trial.convicted == trial.planted for trial in planted)
+        self.exact = rate(t.exact for t in counted if fault not in CONTROLS and t.exact is not None)
+        self.healthy_sm_named = rate(trial.wrongly_named for trial in trials)
+        self.suspected = rate(trial.suspected for trial in trials if trial.suspected is not None)
+        self.tiles_repaired = sum(trial.repaired for trial in trials)
+        self.repaired_per_trial = mean(trial.repaired for trial in counted)
+        self.steps_to_detection = mean(trial.steps_to_detection for trial in trials)
+        self.steps_to_conviction = mean(trial.steps_to_conviction for trial in trials)
+        self.problems = sum(trial.problem is not None for trial in trials)
 
 
 def grouped(trials: Sequence[Trial]) -> dict[tuple[str, str], list[Trial]]:
@@ -114,39 +114,17 @@ def grouped(trials: Sequence[Trial]) -> dict[tuple[str, str], list[Trial]]:
 
 
 def groups(trials: Sequence[Trial]) -> list[Group]:
-    return [_group(*kind, members) for kind, members in grouped(trials).items()]
+    return [Group(*kind, members) for kind, members in grouped(trials).items()]
+
+
+def select(trials: Iterable[Trial], experiment: str, *faults: str) -> list[Trial]:
+    """With no ``faults``, all of that experiment."""
+    return [t for t in trials if t.experiment == experiment and (not faults or t.fault in faults)]
 
 
 def among(groups: Iterable[Group], *experiments: str, controls: bool = False) -> list[Group]:
     """The faults of those experiments, or else their controls."""
     return [g for g in groups if g.experiment in experiments and (g.fault in CONTROLS) == controls]
-
-
-def _group(experiment: str, fault: str, trials: list[Trial]) -> Group:
-    counted = [trial for trial in trials if trial.changed or fault in CONTROLS]
-
-    def among_planted(test: Callable[[Trial], object]) -> Rate:
-        return rate(test(trial) for trial in counted if trial.planted)
-
-    return Group(
-        experiment=experiment,
-        fault=fault,
-        trials=len(trials),
-        changed=sum(trial.changed for trial in trials),
-        found=rate(trial.found for trial in counted),
-        detected=dict.fromkeys(trials[0].detected, rate(())) | detections(counted),
-        detected_harmless=rate(t.found for t in trials if t.planted and not t.changed),
-        right_sm=among_planted(lambda trial: trial.rightly_named),
-        convicted=among_planted(lambda trial: trial.convicted == trial.planted),
-        exact=rate(t.exact for t in counted if fault not in CONTROLS and t.exact is not None),
-        healthy_sm_named=rate(trial.wrongly_named for trial in trials),
-        suspected=rate(trial.suspected for trial in trials if trial.suspected is not None),
-        tiles_repaired=sum(trial.repaired for trial in trials),
-        repaired_per_trial=mean(trial.repaired for trial in counted),
-        steps_to_detection=mean(trial.steps_to_detection for trial in trials),
-        steps_to_conviction=mean(trial.steps_to_conviction for trial in trials),
-        problems=sum(trial.problem is not None for trial in trials),
-    )
 
 
 @dataclass(frozen=True)

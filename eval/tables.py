@@ -2,12 +2,12 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from corechecker.formats import TooLargeError, read_bytes
-from eval.errors import UsageError
+from corechecker.formats import read_bytes
+from eval.errors import UsageError, explained
 from eval.files import claimed, replace_file
 
 MOST_BYTES = 8 << 20
@@ -20,10 +20,9 @@ class Table:
     columns: tuple[str, ...]
     key: tuple[str, ...]
 
-    def merge(self, rows: Iterable[Mapping[str, object]], out: Path) -> None:
+    def merge(self, rows: Iterable[Sequence[object]], out: Path) -> None:
         """Puts ``rows`` in place of those with their keys, and copies the table to ``out``."""
-        path = FOLDER / self.name
-        new = [{column: str(row[column]) for column in self.columns} for row in rows]
+        new = [dict(zip(self.columns, map(str, row), strict=True)) for row in rows]
         with claimed(FOLDER, wait=True):
             merged = {tuple(row[c] for c in self.key): row for row in (*self.rows(), *new)}
             text = io.StringIO()
@@ -31,17 +30,15 @@ class Table:
             writer.writeheader()
             writer.writerows(merged.values())
             replace_file(out / self.name, text.getvalue())
-            replace_file(path, text.getvalue())
+            replace_file(FOLDER / self.name, text.getvalue())
 
     def rows(self) -> list[dict[str, str]]:
         if not (path := FOLDER / self.name).exists():
             return []
-        try:
+        with explained(f"{path} cannot be read", "Restore it from git."):
             text = read_bytes(path, MOST_BYTES).decode("utf-8-sig", "replace")
             reader = csv.reader(io.StringIO(text, newline=""))
             rows = [(reader.line_num, row) for row in reader if any(row)]
-        except (TooLargeError, csv.Error) as error:
-            raise UsageError(f"{path} cannot be read: {error}. Restore it from git.") from error
         for index, (line, row) in enumerate(rows):
             if len(row) != len(self.columns) or (index == 0 and tuple(row) != self.columns):
                 raise UsageError(
@@ -55,6 +52,6 @@ OVERHEAD = Table(
     "overhead.csv", ("gpu", "commit", "model", "mode", "overhead"), key=("gpu", "model", "mode")
 )
 
-COUNTS = ("trials", "changed", "detected", "right_sm", "healthy_sm_named", "tiles_repaired")
+_COUNTS = ("trials", "changed", "detected", "right_sm", "healthy_sm_named", "tiles_repaired")
 _CAMPAIGN = ("model", "weights", "plan", "experiment", "fault")
-DETECTION = Table("detection.csv", ("gpu", "commit", *_CAMPAIGN, *COUNTS), key=("gpu", *_CAMPAIGN))
+DETECTION = Table("detection.csv", ("gpu", "commit", *_CAMPAIGN, *_COUNTS), key=("gpu", *_CAMPAIGN))

@@ -1,5 +1,6 @@
 """What the detector is held to."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 from eval.fault_models import MIX
 from eval.headline import ELEMENT_SIZE, over_limit
 from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
-from eval.summary import Rate, rate
+from eval.summary import Rate, rate, select
 from eval.trial import Trial
 
 TRIALS = 5000
@@ -33,16 +34,12 @@ class Target:
 
 def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
     """A ``tiny`` model gives an SM a few tiles a step, so only the safety targets hold for it."""
+    of = functools.partial(select, trials)
 
     def at_least(share: float | None, text: str, outcomes: Iterable[object]) -> Target:
         measured = rate(outcomes)
         status = "no target" if tiny or share is None else _status(measured, share)
         return Target(text, str(measured), status, measured.of)
-
-    def of(experiment: str, *faults: str) -> list[Trial]:
-        return [
-            t for t in trials if t.experiment == experiment and (not faults or t.fault in faults)
-        ]
 
     def flips(experiment: str) -> list[Trial]:
         return [t for t in of(experiment) if t.changed and OP_FAULTS[t.fault].deterministic]

@@ -23,7 +23,7 @@ import corechecker
 from corechecker.checker import profile_next
 from corechecker.devices import open_device
 from corechecker.faults import Fault, inject
-from eval.models import checkpointing
+from eval.models import checkpointing, usual_attention
 from eval.rivals import has_sdcguard
 
 BLOCK = 3
@@ -40,10 +40,11 @@ OUT_OF_TIME, NOT_REACHED, NOT_INSTALLED = "out of time", "not reached", "not ins
 FAILED = "failed"  # followed by the error
 
 Protect = Callable[..., corechecker.Checker]
+SetUp = Callable[[Any], AbstractContextManager[object]]
 
 
 class Meter:
-    """The clock and the memory of a GPU."""
+    """The clock and the memory of a GPU. A rehearsal has only the clock."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -53,33 +54,30 @@ class Meter:
 
     def now(self) -> float:
         """The clock, once the GPU is idle."""
-        torch.cuda.synchronize(self._device)
+        torch.get_device_module(self._device).synchronize(self._device)
         return self.clock()
 
     def peak(self) -> int:
         """The most bytes allocated since the last call."""
+        if self._device.type != "cuda":
+            return 0
         peak = torch.cuda.max_memory_allocated(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
         return peak
-
-
-class HostMeter(Meter):
-    """For a rehearsal, which has no GPU to wait for."""
-
-    def now(self) -> float:
-        return self.clock()
-
-    def peak(self) -> int:
-        return 0
 
 
 class Workload:
     """Optimizer steps with fused AdamW, on one batch of random tokens."""
 
     def __init__(self, model: Any, batch: int, tokens: int) -> None:
-        self.model, self.micro_batches = model, 1
+        self.model, self.micro_batches, self.attention = model, 1, usual_attention(model)
         self.ids = torch.randint(model.config.vocab_size, (batch, tokens), device=model.device)
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def about(self) -> dict[str, Any]:
+        batch, tokens = self.ids.shape
+        how = {"micro_batches": self.micro_batches, "attention": self.attention}
+        return {"batch": batch, "tokens": tokens, **how}
 
     def step(self, protection: AbstractContextManager[object]) -> None:
         self._optimizer.zero_grad()
@@ -136,22 +134,25 @@ def tolerant(mode: Mode) -> Mode:
     return replace(mode, open=open_)
 
 
-def guard_of(checker: corechecker.Checker) -> Guard:
+def _guard_of(checker: corechecker.Checker) -> Guard:
     return Guard(
         checker.step, lambda: checker.report().steps_checked, lambda: profile_next(checker)
     )
 
 
-@contextlib.contextmanager
-def _protected(protect: Protect, model: Any, **options: Any) -> Iterator[Guard]:
-    with protect(model, **options) as checker:
-        yield guard_of(checker)
+def _protected(
+    protect: Protect,
+    steps: int = Mode.steps,
+    settling: int = 1,
+    set_up: SetUp = contextlib.nullcontext,
+    **options: Any,
+) -> Mode:
+    @contextlib.contextmanager
+    def open_(model: Any) -> Iterator[Guard]:
+        with set_up(model), protect(model, **options) as checker:
+            yield _guard_of(checker)
 
-
-@contextlib.contextmanager
-def _checkpointed(model: Any, *, recompute: bool) -> Iterator[Guard]:
-    with checkpointing(model), _protected(corechecker.protect, model, recompute=recompute) as guard:
-        yield guard
+    return Mode(open_, settling, steps)
 
 
 @contextlib.contextmanager
@@ -168,7 +169,7 @@ def _quarantined(protect: Protect, model: Any) -> Iterator[Guard]:
         if {tuple(sms) for sms in checker.report().faulty_sms.values()} != {(fault.sm,)}:
             raise UnmeasurableError(f"{FAILED}: the fault on SM {fault.sm} got no conviction")
         del x
-        yield guard_of(checker)
+        yield _guard_of(checker)
 
 
 @contextlib.contextmanager
@@ -189,32 +190,28 @@ UNPROTECTED = Mode(
 )
 
 
-def modes_of(protect: Protect) -> dict[str, Mode]:
+def modes_of(protect: Protect, checkpointed: SetUp) -> dict[str, Mode]:
     """In the order in which they get their turn."""
-    protected = functools.partial(_protected, protect)
     return {
-        "every=1": Mode(functools.partial(protected, every=1)),
+        "every=1": _protected(protect, every=1),
         "quarantined": Mode(functools.partial(_quarantined, protect)),
-        "budget=0.01": Mode(functools.partial(protected, budget=0.01), settling=20, steps=50),
+        "budget=0.01": _protected(protect, steps=50, settling=20, budget=0.01),
         "sdcguard": Mode(_sdcguard),
-        "every=4": Mode(functools.partial(protected, every=4), steps=9),
-        "every=10": Mode(functools.partial(protected, every=10), steps=21),
-        "twins=0": Mode(functools.partial(protected, twins=0)),
-        "twins=1.0": Mode(functools.partial(protected, twins=1.0), steps=8),
-        "gemm=vendor": Mode(functools.partial(protected, gemm="vendor"), steps=8),
+        "every=4": _protected(protect, steps=9, every=4),
+        "every=10": _protected(protect, steps=21, every=10),
+        "twins=0": _protected(protect, twins=0),
+        "twins=1.0": _protected(protect, steps=8, twins=1.0),
+        "gemm=vendor": _protected(protect, steps=8, gemm="vendor"),
+        "recompute=True": _protected(protect, steps=7, set_up=checkpointed, recompute=True),
+        "recompute=False": _protected(protect, steps=7, set_up=checkpointed, recompute=False),
     }
 
 
-MODES = modes_of(corechecker.protect)
-MODES |= {
-    f"recompute={on}": Mode(functools.partial(_checkpointed, recompute=on), steps=7)
-    for on in (True, False)
+MODES = modes_of(corechecker.protect, checkpointing) | {
+    "sdcguard-precise": Mode(functools.partial(_sdcguard, precise=True)),
+    "sdcguard-fused": Mode(functools.partial(_sdcguard, precise="fused")),
+    "every=100": _protected(corechecker.protect, steps=201, every=100),
 }
-MODES |= {
-    f"sdcguard-{name}": Mode(functools.partial(_sdcguard, precise=precise))
-    for name, precise in (("precise", True), ("fused", "fused"))
-}
-MODES["every=100"] = Mode(functools.partial(_protected, corechecker.protect, every=100), steps=201)
 
 ADDITIONS = {
     "the quarantine": ("quarantined", "every=1"),
@@ -276,7 +273,7 @@ def compare(
 
     def results(otherwise: str) -> dict[str, Any]:
         peak = max(block.peak for block in baselines)
-        return {
+        return workload.about() | {
             "unprotected_step_s": _spread([block.step_s for block in baselines]),
             "unprotected_peak_bytes": peak,
             "modes": {

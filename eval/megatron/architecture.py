@@ -13,8 +13,22 @@ _LLAMA3_ROPE = {
 """Megatron has no options for these."""
 
 
-def head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+def layer_fields(config: Any) -> dict[str, Any]:
+    """Those that have one name in ``TransformerConfig`` and among Megatron-LM's arguments."""
+    heads = config.num_attention_heads
+    return {
+        "num_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "num_attention_heads": heads,
+        "num_query_groups": config.num_key_value_heads,
+        "kv_channels": getattr(config, "head_dim", 0) or config.hidden_size // heads,
+        "normalization": "RMSNorm",
+        "attention_dropout": 0.0,
+        "hidden_dropout": 0.0,
+        "add_qkv_bias": config.model_type == "qwen2",
+        "qk_layernorm": config.model_type.startswith("qwen3"),
+    }
 
 
 def require_convertible(config: Any, source: str) -> None:
@@ -39,34 +53,21 @@ def require_convertible(config: Any, source: str) -> None:
 def pretrain_arguments(config: Any) -> list[str]:
     """Those that make Megatron-LM's pretrain_gpt.py build this model."""
     rope = config.rope_parameters
-    values = {
-        "num-layers": config.num_hidden_layers,
-        "hidden-size": config.hidden_size,
-        "ffn-hidden-size": config.intermediate_size,
-        "num-attention-heads": config.num_attention_heads,
-        "num-query-groups": config.num_key_value_heads,
-        "kv-channels": head_size(config),
-        "padded-vocab-size": config.vocab_size,  # any padding would take part in the softmax
-        "max-position-embeddings": config.max_position_embeddings,
-        "position-embedding-type": "rope",
-        "rotary-base": int(rope["rope_theta"]),
-        "normalization": "RMSNorm",
-        "norm-epsilon": config.rms_norm_eps,
-        "attention-dropout": 0,
-        "hidden-dropout": 0,
-    }
-    if scaled := rope["rope_type"] == "llama3":
-        values["rope-scaling-factor"] = rope["factor"]
-    switches = {
-        "group-query-attention": True,
+    values = layer_fields(config) | {
+        "padded_vocab_size": config.vocab_size,  # any padding would take part in the softmax
+        "max_position_embeddings": config.max_position_embeddings,
+        "position_embedding_type": "rope",
+        "rotary_base": int(rope["rope_theta"]),
+        "norm_epsilon": config.rms_norm_eps,
+        "group_query_attention": True,
         "swiglu": True,
-        "disable-bias-linear": True,
-        "use-rope-scaling": scaled,
-        "add-qkv-bias": config.model_type == "qwen2",
-        "qk-layernorm": config.model_type == "qwen3",
-        "untie-embeddings-and-output-weights": not config.tie_word_embeddings,
+        "disable_bias_linear": True,
+        "untie_embeddings_and_output_weights": not config.tie_word_embeddings,
     }
+    if rope["rope_type"] == "llama3":
+        values |= {"use_rope_scaling": True, "rope_scaling_factor": rope["factor"]}
     return [
-        *(f"--{name} {value}" for name, value in values.items()),
-        *(f"--{name}" for name, on in switches.items() if on),
+        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+        for name, value in values.items()
+        if value is not False
     ]

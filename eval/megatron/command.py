@@ -13,10 +13,8 @@ from typing import Any
 
 import torch
 
-from corechecker.devices import open_device
-from eval import command, provenance, subject
-from eval.arguments import at_least, exit_status
-from eval.data import read_documents
+from eval import command, subject
+from eval.arguments import at_least, run
 from eval.errors import UsageError
 from eval.megatron import prepare
 from eval.megatron.ranks import Ranks
@@ -24,25 +22,21 @@ from eval.models import config_of
 from eval.plan import ALONE, Key, Plan
 from eval.trial import Trial
 
-MODULE, WORKER = "eval.megatron", "eval.megatron.worker"
+WORKER = "eval.megatron.worker"
 TINY_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 """So that each of two tensor-parallel ranks has a group of heads."""
 
 
-class _Rig:
+class _Rig(command.Rig):
     def __init__(self, options: argparse.Namespace) -> None:
-        name, self._seed = options.model, options.seed
-        self._sizes, self._size = {"tp": options.tp, "pp": options.pp}, options.tp * options.pp
-        self.weights = subject.weights_of(
-            name,
-            tiny=options.scale == "tiny",
-            folder=options.weights,
-            random_weights=options.random_weights,
-        )
+        options.invocation["versions"]["megatron-core"] = prepare.megatron_version()
+        super().__init__(options)
+        name, self._size = options.model, options.tp * options.pp
+        self._sizes = {"tp": options.tp, "pp": options.pp}
         self._config = config_of(name, tiny=self.weights == "tiny")
         if self.weights == "tiny":
             self._config.update(TINY_HEADS)
-        _require_divisible(name, self._config, options.tp, options.pp)
+        _require_divisible(name, self._config, **self._sizes)
         self._on_gpu = self.weights != "tiny" and torch.cuda.device_count() >= self._size
         if not (self._on_gpu or self.weights == "tiny" or name == subject.ALWAYS_PRETRAINED):
             raise UsageError(
@@ -50,50 +44,40 @@ class _Rig:
                 f"sees {torch.cuda.device_count()}. --scale tiny runs on the CPU."
             )
         self.device = torch.device("cuda", 0) if self._on_gpu else torch.device("cpu")
-        self._sm_ids = max(open_device(self.device).sms) + 1
-        self._source: bytes | tuple[Path, Path]
         if self.weights in ("tiny", "random"):
-            documents = read_documents(options.data)
-            self._source = "\n\n".join(documents)[: subject.CHARACTERS].encode()
-            self._text = subject.text_digest(documents)
-        else:
-            self._use_prepared(name, options)
-
-    def _use_prepared(self, name: str, options: argparse.Namespace) -> None:
-        folder = options.prepared or prepare.default_folder(name)
+            self._source: bytes | Path = subject.joined(self.documents).encode()
+            return
+        self._source = folder = options.prepared or prepare.DEFAULT_FOLDER / name
         stamps = prepare.prepare(name, options.weights, options.data, folder)
-        self.weights, self._text = stamps[prepare.CHECKPOINT]["source"], stamps[prepare.DATA]["id"]
+        self.weights = stamps[prepare.CHECKPOINT]["source"]
+        self.text_digest = stamps[prepare.DATA]["id"]
         self._config, _ = prepare.read_description(folder / prepare.HUGGING_FACE)
         subject.require_shape(name, self._config, str(folder))
-        self._source = folder / prepare.CHECKPOINT, folder / prepare.TOKENS
 
     def settings(self) -> dict[str, Any]:
-        layout = "TP={tp}, PP={pp}".format(**self._sizes)
-        return {
-            "hardware": f"{self._size} x {provenance.hardware(self.device)} (Megatron, {layout})",
+        one, layout = super().settings(), "TP={tp}, PP={pp}".format(**self._sizes)
+        return one | {
+            "hardware": f"{self._size} x {one['hardware']} (Megatron, {layout})",
             "ranks": self._size,
             "layout": layout,
-            "sm_ids": self._size * self._sm_ids,
-            "text_sha256": self._text,
+            "sm_ids": self._size * one["sm_ids"],
         }
 
     @contextlib.contextmanager
     def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
+        seed, sm_ids = self.options.seed, super().settings()["sm_ids"]
         with Ranks(self._size, on_gpu=self._on_gpu) as ranks:
-            model = (self._config, self._sizes, self._source)
-            ranks.call(f"{WORKER}:load", *model, plan, self._seed, self._sm_ids)
+            model = self._config, self._sizes, self._source
+            ranks.call(f"{WORKER}:load", *model, plan, seed, sm_ids)
 
-            def run(key: Key) -> Trial:
-                trials: list[Trial]
-                if key.experiment in ALONE:
-                    rank = random.Random(f"{self._seed} {list(key)} rank").randrange(self._size)
-                    trials = ranks.call(f"{WORKER}:run_alone", key, only=rank)
-                else:
-                    trials = ranks.call(f"{WORKER}:run", key)
+            def run_trial(key: Key) -> Trial:
+                rank = random.Random(f"{seed} {list(key)} rank").randrange(self._size)
+                only = rank if key.experiment in ALONE else None
+                trials: list[Trial] = ranks.call(f"{WORKER}:run", key, only=only)
                 trials[0].tile_rows = sum(trial.tile_rows for trial in trials)
                 return trials[0]
 
-            yield run
+            yield run_trial
 
     def overhead(self, deadline: float) -> dict[str, Any]:
         """On new ranks, whose memory is empty. The last one has the model's head."""
@@ -112,19 +96,10 @@ def _require_divisible(name: str, config: Any, tp: int, pp: int) -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = command.parser_for(MODULE, __doc__, prepare.NAMES)
+    lacks = "paired_trials", "op_trials", "recurring_trials"  # those need a Hugging Face model
+    parser = command.parser_for("eval.megatron", __doc__, lacks, prepare.NAMES)
     add = parser.add_argument
     add("--tp", type=at_least(1), default=2, help="ranks that share a layer")
     add("--pp", type=at_least(1), default=2, help="pipeline stages")
     add("--prepared", type=Path, metavar="DIR", help="by default eval/results/prepared/MODEL")
-    options = parser.parse_args(arguments)
-    invocation = provenance.invocation(MODULE, arguments)
-
-    def run() -> int:
-        invocation["versions"]["megatron-core"] = prepare.megatron_version()
-        return command.evaluate(_Rig(options), options, invocation)
-
-    try:
-        return exit_status(run)
-    except KeyboardInterrupt:  # while the model was being prepared
-        return command.INTERRUPTED
+    return run(parser, arguments, lambda options: command.evaluate(_Rig(options)))

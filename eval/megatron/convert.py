@@ -1,6 +1,5 @@
 """Writes and reads Megatron's own formats. It runs on a rank, where Megatron can be imported."""
 
-import contextlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -8,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import torch
 from megatron.core import dist_checkpointing
 from megatron.core.datasets import indexed_dataset
 from torch.distributed.checkpoint.api import CheckpointException
 
-from corechecker.formats import read_json
-from eval.errors import UsageError
+from eval.errors import UsageError, explained
 from eval.megatron import gpt
+from eval.models import pretrained
 
 RELEASE = "release"
 """Megatron-LM's name for a checkpoint of weights alone, from which training starts at step 0."""
@@ -40,35 +38,18 @@ _IN_LAYER = {
 
 def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
     """Converts the safetensors files in ``source``. It needs the model's size in memory."""
-    with contextlib.ExitStack() as opened:
-        files = _open_tensors(source, opened)
-        untaken = set(files)
-
-        def take(name: str) -> torch.Tensor:
-            if name not in files:
-                raise UsageError(f"{source} lacks the tensor {name}. Fetch the model again.")
-            untaken.discard(name)
-            tensor: torch.Tensor = files[name].get_tensor(name)
-            return tensor
-
-        dtype = take("model.embed_tokens.weight").dtype
-        device = gpt.start(layout := gpt.Layout())
-        (model,) = gpt.build(config, layout, device, dtype, perform_initialization=False)
-        for name, parameter in model.named_parameters():
-            parts = [take(each) for each in _sources(name)]
-            if sum(part.numel() for part in parts) != parameter.numel() or any(
-                part.shape[1:] != parameter.shape[1:] for part in parts
-            ):
-                raise UsageError(
-                    f"In {source}, {_sources(name)[0]} does not have the shape that config.json "
-                    "gives it. Fetch the model again."
-                )
-            # Megatron keeps each group's queries, key and value together, and the MLP's gate first.
-            groups = config.num_key_value_heads if "linear_qkv" in name else 1
-            joined = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1)
-            parameter.data.copy_(joined.flatten(0, 1))
-    if left := sorted(n for n in untaken if not n.endswith(("inv_freq", "lm_head.weight"))):
-        raise UsageError(f"{source} has tensors that its config.json has no place for: {left[0]}.")
+    advice = "Give a folder that save_pretrained wrote, or fetch the model again."
+    with explained(f"The weights in {source} cannot be read", advice):
+        theirs, unused = pretrained(source, dtype="auto", use_safetensors=True)
+    if unused:
+        raise UsageError(f"{source} has tensors that its config has no place for: {min(unused)}.")
+    device = gpt.start(layout := gpt.Layout())
+    (model,) = gpt.build(config, layout, device, theirs.dtype, perform_initialization=False)
+    for name, parameter in model.named_parameters():
+        # Megatron keeps each group's queries, key and value together, and the MLP's gate first.
+        groups = config.num_key_value_heads if "linear_qkv" in name else 1
+        parts = [theirs.get_parameter(each).unflatten(0, (groups, -1)) for each in _sources(name)]
+        parameter.data.copy_(torch.cat(parts, dim=1).flatten(0, 1).detach())
     (folder / RELEASE).mkdir()
     state = {"model": model.sharded_state_dict(), "checkpoint_version": 3.0, "iteration": 0}
     try:
@@ -78,23 +59,6 @@ def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
     except (CheckpointException, RuntimeError) as error:  # torch's writer hides the OSError
         raise OSError(str(error).strip().splitlines()[-1]) from error
     (folder / "latest_checkpointed_iteration.txt").write_text(RELEASE)
-
-
-def _open_tensors(source: Path, opened: contextlib.ExitStack) -> dict[str, Any]:
-    """The open file of each tensor."""
-    index = source / "model.safetensors.index.json"
-    files: dict[str, Any] = {}
-    try:
-        shards = read_json(index)["weight_map"].values() if index.exists() else None
-        for name in sorted(set(shards or ["model.safetensors"])):
-            file = opened.enter_context(safetensors.safe_open(source / name, "pt"))
-            files |= dict.fromkeys(file.keys(), file)
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise UsageError(
-            f"The weights in {source} cannot be read ({error}). Give a folder that save_pretrained "
-            "wrote, or fetch the model again."
-        ) from error
-    return files
 
 
 def _sources(name: str) -> list[str]:

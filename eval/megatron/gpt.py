@@ -25,7 +25,7 @@ from megatron.core.tensor_parallel import (
 from megatron.core.transformer import TransformerConfig
 
 from eval.megatron import shims
-from eval.megatron.architecture import head_size
+from eval.megatron.architecture import layer_fields
 from eval.megatron.ranks import TIMEOUT
 
 FULL_RECOMPUTE = {
@@ -96,22 +96,11 @@ def tiny_config(*, layers: int = 2, experts: int | None = None) -> Any:
 
 
 def _transformer_config(config: Any, layout: Layout, dtype: torch.dtype, **more: Any) -> Any:
-    fields = {
-        "num_layers": config.num_hidden_layers,
-        "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.intermediate_size,
-        "num_attention_heads": config.num_attention_heads,
-        "num_query_groups": config.num_key_value_heads,
-        "kv_channels": head_size(config),
-        "normalization": "RMSNorm",
+    fields = layer_fields(config) | {
         "layernorm_epsilon": config.rms_norm_eps,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,
-        "add_qkv_bias": config.model_type == "qwen2",
-        "qk_layernorm": config.model_type.startswith("qwen3"),
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
         "attention_softmax_in_fp32": True,
         "bf16": dtype == torch.bfloat16,
         "params_dtype": dtype,

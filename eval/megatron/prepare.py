@@ -21,9 +21,10 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 
 from corechecker.formats import Format, NewerFormatError, read_json
-from eval.arguments import exit_status
+from eval import tables
+from eval.arguments import DATA_HELP, run
 from eval.data import read_documents
-from eval.errors import UsageError
+from eval.errors import UsageError, explained
 from eval.files import claimed, replace_file
 from eval.megatron.architecture import pretrain_arguments, require_convertible
 from eval.megatron.ranks import Ranks
@@ -37,18 +38,12 @@ HUGGING_FACE = f"{CHECKPOINT}/huggingface"
 """The config and the tokenizer."""
 
 TOKENS = f"{DATA}/text_document"
-INTERRUPTED = 130
-
-
-def default_folder(name: str) -> Path:
-    return Path(__file__).parent.parent / "results" / "prepared" / name
+DEFAULT_FOLDER = tables.FOLDER / "prepared"
 
 
 def megatron_version() -> str:
-    try:
+    with explained("This needs Megatron-Core", "Run: pip install megatron-core"):
         return importlib.metadata.version("megatron-core")
-    except importlib.metadata.PackageNotFoundError as error:
-        raise UsageError("This needs Megatron-Core: pip install megatron-core") from error
 
 
 def prepare(name: str, weights: Path | None, data: str | None, out: Path) -> dict[str, Any]:
@@ -154,7 +149,8 @@ def _fetch(hub_id: str) -> Path:
 
 def read_description(source: Path) -> tuple[Any, Any]:
     """The config and the tokenizer."""
-    try:
+    advice = "Give a folder with the model and its tokenizer, as save_pretrained writes them."
+    with explained(f"{source} cannot be loaded", advice):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         require_convertible(config, str(source))
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -163,13 +159,6 @@ def read_description(source: Path) -> tuple[Any, Any]:
             raise ValueError("it has no usable tokenizer")
         if len(tokenizer) > config.vocab_size:
             raise ValueError("its tokenizer has more tokens than its embedding")
-    except UsageError:
-        raise
-    except Exception as error:  # transformers and tokenizers each have errors of their own
-        raise UsageError(
-            f"{source} cannot be loaded ({type(error).__name__}: {error}). Give a folder with the "
-            "model and its tokenizer, as save_pretrained writes them."
-        ) from error
     return config, tokenizer
 
 
@@ -229,26 +218,22 @@ def _made_whole(folder: Path, stamp: dict[str, Any], size: int) -> Iterator[Path
         tidy()
 
 
+def _command(options: argparse.Namespace) -> int:
+    out = options.out or DEFAULT_FOLDER / options.model
+    prepare(options.model, options.weights, options.data, out)
+    print(f"--load {out / CHECKPOINT}\n--data-path {out / TOKENS}")
+    print(f"--tokenizer-type HuggingFaceTokenizer\n--tokenizer-model {out / HUGGING_FACE}")
+    return 0
+
+
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m eval.megatron.prepare", description=__doc__)
     add = parser.add_argument
     add("--model", required=True, choices=NAMES)
     add("--out", type=Path, metavar="DIR", help="by default eval/results/prepared/MODEL")
     add("--weights", type=Path, metavar="DIR", help="in place of the hub's")
-    add("--data", help="a text, JSON or JSON Lines file, or a hub data set as OWNER/NAME[:CONFIG]")
-    options = parser.parse_args(arguments)
-    out = options.out or default_folder(options.model)
-
-    def run() -> int:
-        prepare(options.model, options.weights, options.data, out)
-        print(f"--load {out / CHECKPOINT}\n--data-path {out / TOKENS}")
-        print(f"--tokenizer-type HuggingFaceTokenizer\n--tokenizer-model {out / HUGGING_FACE}")
-        return 0
-
-    try:
-        return exit_status(run)
-    except KeyboardInterrupt:
-        return INTERRUPTED
+    add("--data", help=DATA_HELP)
+    return run(parser, arguments, _command)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import random
 from collections.abc import Callable, Iterator
@@ -19,8 +18,8 @@ from corechecker.integrations import megatron
 from eval import overhead, split, subject, timing
 from eval.campaign import Campaign, deterministic
 from eval.errors import UsageError
-from eval.megatron import convert, gpt
-from eval.plan import Key, Plan
+from eval.megatron import convert, gpt, prepare
+from eval.plan import ALONE, Key, Plan
 from eval.trial import Trial
 
 MOST_TOKENS = 1_000_000
@@ -61,12 +60,10 @@ class Subject(subject.Subject):
     def fine_tuning(self) -> Iterator[Callable[[], float]]:
         optimizer = self.training.optimizer
         optimizer.reload_model_params()
-        saved = [(p, p.detach().to("cpu", copy=True)) for p in self.model.parameters()]
         try:
-            yield lambda: float(optimizer.step()[1])
+            with subject.restored(self.model):
+                yield lambda: float(optimizer.step()[1])
         finally:
-            for parameter, value in saved:
-                parameter.data.copy_(value)
             for each in optimizer.chained_optimizers:
                 each.optimizer.state.clear()
             for group in optimizer.param_groups:
@@ -88,42 +85,31 @@ _campaigns: list[tuple[Subject, Campaign]] = []
 
 
 def load(
-    config: Any, sizes: dict[str, int], source: Any, plan: Plan, seed: int, sm_ids: int
+    config: Any, sizes: dict[str, int], source: bytes | Path, plan: Plan, seed: int, sm_ids: int
 ) -> None:
-    """``source`` is the prepared checkpoint and tokens, or for random weights a text's bytes."""
+    """``source`` is the prepared folder, or for random weights a text's bytes."""
     # Entered before the first GEMM, because cuBLAS reads its setting then.
     with deterministic():
         training = gpt.Training(config, gpt.Layout(**sizes), lr=subject.LEARNING_RATE, seed=seed)
         if isinstance(source, bytes):
             tokens = torch.tensor(list(source[:MOST_TOKENS]))
         else:
-            checkpoint, prefix = map(Path, source)
-            convert.load_checkpoint(training.chunks, checkpoint)
-            tokens = convert.read_tokens(prefix, MOST_TOKENS)
-        loaded = Subject(
-            model=nn.ModuleList(training.model),
-            device=training.device,
-            tokens=tokens,
-            batch=plan.batch,
-            length=plan.tokens + 1,  # with the last token's label
-            seed=seed,
-            training=training,
-            sm_ids=sm_ids,
-        )
+            convert.load_checkpoint(training.chunks, source / prepare.CHECKPOINT)
+            tokens = convert.read_tokens(source / prepare.TOKENS, MOST_TOKENS)
+        model = nn.ModuleList(training.model)
+        drawn = {"batch": plan.batch, "length": plan.tokens + 1, "seed": seed}  # with a last label
+        loaded = Subject(model, training.device, tokens, training=training, sm_ids=sm_ids, **drawn)
         _campaigns[:] = [(loaded, Campaign(loaded, plan))]
 
 
 def run(key: Key) -> Trial:
-    """A trial of whole steps, which all ranks run together."""
+    """All ranks run whole steps together, and one alone runs the GEMMs that it captured."""
+    ((loaded, campaign),) = _campaigns
     with deterministic():
-        return _campaigns[0][1].run(key)
-
-
-def run_alone(key: Key) -> Trial:
-    """A trial on the GEMMs that this rank captured."""
-    trial, sm_id = run(key), _campaigns[0][0].sm_id
-    for sms in (trial.planted, trial.named, trial.convicted):
-        sms[:] = [sm_id(dist.get_rank(), sm) for sm in sms]
+        trial = campaign.run(key)
+    if key.experiment in ALONE:
+        for sms in (trial.planted, trial.named, trial.convicted):
+            sms[:] = [loaded.sm_id(dist.get_rank(), sm) for sm in sms]
     return trial
 
 
@@ -149,11 +135,12 @@ class Meter(timing.Meter):
 class Workload(timing.Workload):
     """Optimizer steps of Megatron's own, with one sequence in each micro-batch."""
 
-    def __init__(self, training: gpt.Training, vocabulary: int, batch: int, tokens: int) -> None:
-        self.model, self.micro_batches = nn.ModuleList(training.model), batch
-        self.model.device = training.device
-        ids = gpt.random_batches(0, vocabulary=vocabulary, count=batch, batch=1, sequence=tokens)
-        self._training, self._batches = training, [each.to(training.device) for each in ids]
+    def __init__(self, training: gpt.Training, vocabulary: int, attention: str) -> None:
+        self.model, self.micro_batches = nn.ModuleList(training.model), overhead.BATCH
+        self.model.device, self.attention, self._training = training.device, attention, training
+        sizes = {"count": overhead.BATCH, "batch": 1, "sequence": overhead.TOKENS}
+        ids = torch.cat(gpt.random_batches(0, vocabulary=vocabulary, **sizes)).to(training.device)
+        self.ids, self._batches = ids[:, :-1], ids.split(1)  # the last token is only a label
 
     def step(self, protection: contextlib.AbstractContextManager[object]) -> None:
         try:
@@ -184,27 +171,11 @@ def measure(config: Any, sizes: dict[str, int], seconds: float) -> dict[str, Any
     def protect(model: nn.ModuleList, **options: Any) -> corechecker.Checker:
         return megatron.protect(list(model), optimizer=training.optimizer, **options)
 
-    @contextlib.contextmanager
-    def recomputing(model: nn.ModuleList, *, recompute: bool) -> Iterator[timing.Guard]:
-        with gpt.recomputing(model), protect(model, recompute=recompute) as checker:
-            yield timing.guard_of(checker)
-
-    workload = Workload(training, config.vocab_size, overhead.BATCH, overhead.TOKENS)
-    modes, meter = timing.modes_of(protect), Meter(training.device)
+    attention = "Transformer Engine's" if engine else "unfused"
+    workload = Workload(training, config.vocab_size, attention)
+    modes, meter = timing.modes_of(protect, gpt.recomputing), Meter(training.device)
     del modes["sdcguard"]
-    for on in (True, False):
-        modes[f"recompute={on}"] = timing.Mode(
-            functools.partial(recomputing, recompute=on), steps=7
-        )
-    parts = {"unprotected": timing.UNPROTECTED, "every=1": modes["every=1"]}
-    splits = {name: split.split(workload, mode, split.cuda_event) for name, mode in parts.items()}
+    parts = split.splits(workload, modes["every=1"])
     compared = timing.compare(workload, modes, meter, meter.now() + seconds)
     compared["skipped"]["sdcguard"] = "it wraps nn.Linear, which Megatron does not use"
-    return {
-        "batch": overhead.BATCH,
-        "tokens": overhead.TOKENS,
-        "micro_batches": workload.micro_batches,
-        "attention": "Transformer Engine's" if engine else "unfused",
-        **compared,
-        "split_s": splits,
-    }
+    return compared | {"split_s": parts}

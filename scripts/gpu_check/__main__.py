@@ -14,8 +14,7 @@ from pathlib import Path
 
 import torch
 
-from eval import provenance
-from eval.arguments import at_least, exit_status
+from eval.arguments import at_least, run
 from eval.errors import UsageError
 from eval.files import claimed
 from scripts import timing
@@ -34,11 +33,10 @@ def main(arguments: Sequence[str]) -> int:
     add("--only", nargs="+", choices=names, default=names, metavar="CHECK", help=" ".join(names))
     add("--seconds", type=at_least(1), default=SECONDS, help="for the chosen checks together")
     add("--rehearse", action="store_true", help=timing.REHEARSE)
-    options = parser.parse_args(arguments)
-    return exit_status(lambda: _run(options, arguments))
+    return run(parser, arguments, _run)
 
 
-def _run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
+def _run(options: argparse.Namespace) -> int:
     deadline = time.monotonic() + options.seconds
     phases = plan.only(options.only, plan.phases(rehearse=options.rehearse))
     on_gpu = not options.rehearse and torch.cuda.is_available()
@@ -47,7 +45,7 @@ def _run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
             options.out,
             [check.name for phase in phases for check in phase.checks],
             gpu=torch.cuda.get_device_name(0) if on_gpu else None,
-            invocation=provenance.invocation("scripts.gpu_check", arguments),
+            invocation=options.invocation,
         )
         if not (on_gpu or options.rehearse):
             raise UsageError("torch sees no GPU, so nothing was checked. --rehearse needs none.")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from corechecker.devices import INTERPRET
 from eval import overhead, timing
-from eval.outputs import RESULTS
+from eval.results import RESULTS
 from scripts.gpu_check.runner import Check, Phase, Reading
 from scripts.gpu_check.summary import Status
 from scripts.timing import PARTIAL

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from eval import command, outputs, rivals, subject
+from eval.arguments import INTERRUPTED
 from eval.campaign import Campaign
 from eval.errors import UsageError
 from eval.files import claimed
@@ -67,7 +68,7 @@ def test_a_stopped_campaign_resumes_to_the_same_results(evaluate, tmp_path, monk
         return run(self, key)
 
     monkeypatch.setattr(Campaign, "run", stopping)
-    assert evaluate() == command.INTERRUPTED
+    assert evaluate() == INTERRUPTED
     assert Results.load(tmp_path / "results.json").pending == 2
     assert evaluate() == 0
     assert ran == [*KEYS[:2], *KEYS[1:]]

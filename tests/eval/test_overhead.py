@@ -14,6 +14,7 @@ from eval import overhead, provenance, split, tables, timing
 from eval.errors import UsageError
 from eval.models import random_model
 from eval.timing import MODES, Guard, Mode, Workload, compare
+from tests.eval.events import event_on
 
 CPU = torch.device("cpu")
 
@@ -21,7 +22,7 @@ CPU = torch.device("cpu")
 class Bench:
     """A workload and its meter. An unprotected step takes one second, plus ``drift`` a step."""
 
-    model = None
+    model, about = None, dict
 
     def __init__(self, drift=0.0):
         self.time, self.pace, self.drift, self.bytes = 0.0, 1.0, drift, 0
@@ -176,16 +177,9 @@ def test_sdcguard_checks_each_step_and_leaves_the_model(workload):
     assert not hasattr(head, "_sdcguard_guard")
 
 
-def stamp_at(milliseconds):
-    return types.SimpleNamespace(
-        at=milliseconds,
-        elapsed_time=lambda end: end.at - milliseconds,
-        synchronize=lambda: None,
-    )
-
-
-def test_split_charges_both_passes_to_their_part(workload):
+def test_split_charges_both_passes_to_their_part(workload, monkeypatch):
     clock = [0]
+    monkeypatch.setattr(torch.cuda, "Event", event_on(lambda: clock[0]))
 
     def spend(milliseconds):
         def hook(*_):
@@ -199,7 +193,7 @@ def test_split_charges_both_passes_to_their_part(workload):
         module.register_forward_hook(spend(cost))
         module.weight.register_hook(spend(2 * cost))
     workload.model.lm_head.register_forward_hook(spend(100))
-    seconds = split.split(workload, timing.UNPROTECTED, lambda: stamp_at(clock[0]))
+    seconds = split.split(workload, timing.UNPROTECTED)
     assert seconds == pytest.approx({"attention": 0.003, "MLP": 0.03, "head": 0.1, "rest": 3})
 
 
@@ -304,8 +298,8 @@ def test_a_failure_costs_only_its_own_mode_or_model(tmp_path, monkeypatch, capsy
 @pytest.mark.usefixtures("stand_in_gpu")
 def test_a_stop_in_one_mode_keeps_the_modes_before(tmp_path, monkeypatch):
     monkeypatch.setitem(MODES, "twins=0", raising(KeyboardInterrupt))
-    with pytest.raises(KeyboardInterrupt):
-        overhead.main(["--out", str(tmp_path), "--seconds=999", "--modes", "every=1", "twins=0"])
+    modes = ["--modes", "every=1", "twins=0"]
+    assert overhead.main(["--out", str(tmp_path), "--seconds=999", *modes]) == 130
     record = json.loads((tmp_path / "overhead.json").read_text())
     assert overhead.reasons(record) == ["not reached"] * 4
     assert (tmp_path / "overhead.csv").read_text().endswith("llama3.2-1b,every=1,0.2500\n")
@@ -321,7 +315,7 @@ def test_a_mode_that_fails_in_a_later_round_keeps_its_figure_and_says_so():
 
 
 def row(mode, value, gpu="A, B"):
-    return {"gpu": gpu, "commit": "c", "model": "m", "mode": mode, "overhead": value}
+    return gpu, "c", "m", mode, value
 
 
 def test_a_table_keeps_the_latest_row_of_each_key(tmp_path, table_folder):

@@ -25,7 +25,7 @@ def table(out, name):
 def sheets_of(*trials):
     results = Results.load(FIXTURES[0])
     results.trials, results.settings["weights"] = list(trials), "random"
-    return report_tables.sheets(results, summary.groups(trials), [])
+    return report_tables.sheets(results)
 
 
 @pytest.fixture(scope="module")
@@ -169,8 +169,7 @@ def test_every_miss_is_listed():
 
 
 def test_an_interval_has_its_overhead_where_a_gpu_has_measured_it(tmp_path):
-    measured = {"gpu": "G", "commit": "c", "mode": "every=4", "overhead": 0.025}
-    rows = [{**measured, "model": "llama3.2-1b"}, {**measured, "model": "x", "mode": "every=1"}]
+    rows = [("G", "c", "llama3.2-1b", "every=4", 0.025), ("G", "c", "x", "every=1", 0.025)]
     tables.OVERHEAD.merge(rows, tmp_path)
     trials = [
         trial("interval", f"every={every} strikes=1", steps_to_detection=n, strikes_passed=0)

@@ -227,7 +227,7 @@ def with_a_bias(folder):
         (configured(rope_parameters=LLAMA3_ROPE | {"high_freq_factor": 2.0}), "high_freq_factor"),
         (configured(rope_parameters={"rope_type": "linear", "factor": 2.0}), "rope_type='linear'"),
         (configured(num_hidden_layers=3), "lacks the tensor model.layers.2"),
-        (configured(intermediate_size=64), "gate_proj.weight does not have the shape"),
+        (configured(intermediate_size=64), "down_proj.weight does not have the shape"),
         (with_a_bias, "no place for: lm_head.bias"),
         (lambda folder: os.truncate(min(folder.glob("*.safetensors")), 999), "cannot be read"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "model and its tokenizer"),

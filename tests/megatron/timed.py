@@ -1,13 +1,13 @@
 """The overhead measurement on a CPU rank, with stand-ins for a GPU's clock, events and memory."""
 
 import itertools
-import types
 from unittest import mock
 
 import torch.distributed as dist
 
 from eval import overhead, split, timing
 from eval.megatron import gpt, worker
+from tests.eval.events import event_on
 
 
 def measure(seconds):
@@ -22,10 +22,6 @@ def measure(seconds):
         del modes["budget=0.01"]  # it goes by the real clock
         return compare(workload, modes, meter, deadline, rounds=1)
 
-    def event():
-        at = next(ticks)
-        return types.SimpleNamespace(at=at, elapsed_time=lambda end: end.at - at, synchronize=int)
-
     meter = {
         "clock": lambda self: clock[0] * (1 + dist.get_rank()) / 4,
         "peak": lambda self: dist.get_rank(),
@@ -33,7 +29,8 @@ def measure(seconds):
     with (
         mock.patch.multiple(timing.Meter, **meter),
         mock.patch.multiple(timing, BLOCK=1, compare=once_each, CONVICTION_ROWS=512),
-        mock.patch.multiple(split, BLOCK=1, cuda_event=event),
+        mock.patch.multiple(split, BLOCK=1),
+        mock.patch("torch.cuda.Event", event_on(lambda: next(ticks))),
         mock.patch.multiple(overhead, BATCH=1, TOKENS=8),
         mock.patch.object(worker.Workload, "step", timed_step),
     ):
