@@ -38,9 +38,10 @@ _IN_LAYER = {
 
 def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
     """Converts the safetensors files in ``source``. It needs the model's size in memory."""
+    config.dtype = None  # so that the weights keep the one that they are stored in
     advice = "Give a folder that save_pretrained wrote, or fetch the model again."
     with explained(f"The weights in {source} cannot be read", advice):
-        theirs, unused = pretrained(source, dtype="auto", use_safetensors=True)
+        theirs, unused = pretrained(source, config=config, dtype="auto", use_safetensors=True)
     if unused:
         raise UsageError(f"{source} has tensors that its config has no place for: {min(unused)}.")
     device = gpt.start(layout := gpt.Layout())

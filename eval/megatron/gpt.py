@@ -1,11 +1,11 @@
 """A Megatron GPT with the architecture of a Hugging Face config, and its training step."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,7 @@ from eval.megatron import shims
 from eval.megatron.architecture import layer_fields
 from eval.megatron.ranks import TIMEOUT
 
-FULL_RECOMPUTE = {
+FULL_RECOMPUTE: dict[str, Any] = {
     "recompute_granularity": "full",
     "recompute_method": "uniform",
     "recompute_num_layers": 1,
@@ -74,27 +74,6 @@ def _make_groups(layout: Layout, world: object) -> None:
     )
 
 
-def tiny_config(*, layers: int = 2, experts: int | None = None) -> Any:
-    """What :func:`build` reads of a Hugging Face config, without the import of transformers."""
-    return SimpleNamespace(
-        model_type="qwen3_moe" if experts else "llama",
-        vocab_size=128,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=layers,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
-        max_position_embeddings=128,
-        rms_norm_eps=1e-6,
-        rope_parameters={"rope_type": "default", "rope_theta": 10_000},
-        tie_word_embeddings=False,
-        num_experts=experts,
-        num_experts_per_tok=2,
-        moe_intermediate_size=32,
-    )
-
-
 def _transformer_config(config: Any, layout: Layout, dtype: torch.dtype, **more: Any) -> Any:
     fields = layer_fields(config) | {
         "layernorm_epsilon": config.rms_norm_eps,
@@ -114,13 +93,6 @@ def _transformer_config(config: Any, layout: Layout, dtype: torch.dtype, **more:
         "batch_p2p_comm": not layout.virtual_stages,
         "finalize_model_grads_func": finalize_model_grads,
     }
-    if getattr(config, "num_experts", None):
-        fields |= {
-            "num_moe_experts": config.num_experts,
-            "moe_router_topk": config.num_experts_per_tok,
-            "moe_ffn_hidden_size": config.moe_intermediate_size,
-            "moe_router_load_balancing_type": "none",
-        }
     return TransformerConfig(**fields | more)
 
 
@@ -222,28 +194,15 @@ class Training:
         total = sum((each["loss"] for each in losses), torch.zeros((), device=self.device))
         return total / len(batches)
 
-    def step(self, batches: Sequence[torch.Tensor]) -> float:
-        """One optimizer step. Every rank gets the mean loss over the global batch."""
-        loss = self.forward_backward(batches)
-        self.optimizer.step()
-        return global_loss(loss)
-
     def _forward(self, batches: Iterator[torch.Tensor], chunk: Any) -> tuple[torch.Tensor, Any]:
         tokens = next(batches).to(self.device)
         # Without a mask Megatron's attention is causal, and RoPE needs no positions.
         return chunk(tokens[:, :-1], None, None, labels=tokens[:, 1:]), _mean_loss
 
 
-@contextlib.contextmanager
-def recomputing(model: Any) -> Iterator[None]:
+def recomputing(model: Any) -> AbstractContextManager[object]:
     """Turns on the recompute of whole layers in a list of chunks, which share one config."""
-    fields = vars(model[0].config)
-    before = dict(fields)
-    fields.update(FULL_RECOMPUTE)
-    try:
-        yield
-    finally:
-        fields.update({name: before[name] for name in FULL_RECOMPUTE})
+    return mock.patch.multiple(model[0].config, **FULL_RECOMPUTE)
 
 
 def _mean_loss(losses: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -258,14 +217,3 @@ def global_loss(loss: torch.Tensor) -> float:
     dist.all_reduce(total)
     stages = parallel_state.get_pipeline_model_parallel_world_size()
     return float(total * stages / dist.get_world_size())
-
-
-def random_batches(
-    step: int, *, vocabulary: int = 128, count: int = 2, batch: int = 2, sequence: int = 16
-) -> list[torch.Tensor]:
-    """This rank's share of a step's ``count`` micro-batches, which no layout changes."""
-    tokens = torch.randint(
-        vocabulary, (count, batch, sequence + 1), generator=torch.Generator().manual_seed(step)
-    )
-    replicas = parallel_state.get_data_parallel_world_size()
-    return list(tokens[parallel_state.get_data_parallel_rank() :: replicas])

@@ -138,8 +138,8 @@ class Workload(timing.Workload):
     def __init__(self, training: gpt.Training, vocabulary: int, attention: str) -> None:
         self.model, self.micro_batches = nn.ModuleList(training.model), overhead.BATCH
         self.model.device, self.attention, self._training = training.device, attention, training
-        sizes = {"count": overhead.BATCH, "batch": 1, "sequence": overhead.TOKENS}
-        ids = torch.cat(gpt.random_batches(0, vocabulary=vocabulary, **sizes)).to(training.device)
+        shape, alike = (overhead.BATCH, overhead.TOKENS + 1), torch.Generator().manual_seed(0)
+        ids = torch.randint(vocabulary, shape, generator=alike).to(training.device)
         self.ids, self._batches = ids[:, :-1], ids.split(1)  # the last token is only a label
 
     def step(self, protection: contextlib.AbstractContextManager[object]) -> None:

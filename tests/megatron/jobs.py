@@ -22,6 +22,7 @@ from corechecker.faults import inject
 from corechecker.integrations import megatron
 from corechecker.integrations.megatron import ProtectedPretrain
 from eval.megatron import convert, gpt, shims
+from tests.megatron.tiny import TinyTraining, random_batches
 
 FUSED = {"gradient_accumulation_fusion": True}
 SETUPS = {
@@ -62,12 +63,11 @@ def importable(module):
 def set_up(setup):
     sizes, options = SETUPS[setup]
     depth = sizes.get("pp", 1) * sizes.get("virtual_stages", 1)
-    config = gpt.tiny_config(layers=depth, experts=4 if "ep" in sizes else None)
-    return gpt.Training(config, gpt.Layout(**sizes), **options)
+    return TinyTraining(sizes, layers=depth, experts=4 if "ep" in sizes else None, **options)
 
 
 def batches(step):
-    return gpt.random_batches(step, count=max(2, parallel_state.get_data_parallel_world_size()))
+    return random_batches(step, count=max(2, parallel_state.get_data_parallel_world_size()))
 
 
 def train(training, steps, faults=(), before=lambda step: None, **options):

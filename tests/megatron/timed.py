@@ -6,8 +6,9 @@ from unittest import mock
 import torch.distributed as dist
 
 from eval import overhead, split, timing
-from eval.megatron import gpt, worker
+from eval.megatron import worker
 from tests.eval.events import event_on
+from tests.megatron.tiny import tiny_config
 
 
 def measure(seconds):
@@ -34,4 +35,4 @@ def measure(seconds):
         mock.patch.multiple(overhead, BATCH=1, TOKENS=8),
         mock.patch.object(worker.Workload, "step", timed_step),
     ):
-        return worker.measure(gpt.tiny_config(), {"tp": 2, "pp": 2}, seconds)
+        return worker.measure(tiny_config(), {"tp": 2, "pp": 2}, seconds)

@@ -18,14 +18,13 @@ BATCH = 8
 
 
 class Run:
-    def __init__(self, layout, seed, *, layers=2, experts=None, **options):
+    def __init__(self, layout, seed, **options):
         from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-        from eval.megatron.gpt import Layout, Training, tiny_config
+        from tests.megatron.tiny import TinyTraining
 
-        config = tiny_config(layers=layers, experts=experts)
         options = {"dtype": torch.float32, "seed": seed} | options
-        self.training = Training(config, Layout(**layout), **options)
+        self.training = TinyTraining(layout, **options)
         self.parts = self.training.model, self.training.optimizer
         for group in self.parts[1].param_groups:
             group["min_lr"] = 0.0
@@ -34,7 +33,7 @@ class Run:
         )
 
     def train(self, steps):
-        from eval.megatron.gpt import random_batches
+        from tests.megatron.tiny import random_batches
 
         losses = []
         for step in steps:
