@@ -13,11 +13,11 @@ from eval import plots, report, summary
 from eval.arguments import run
 from eval.errors import UsageError, explained
 from eval.files import claimed
-from eval.headline import headline
 from eval.report_tables import beside
 from eval.results import RESULTS, Results
 from eval.sheet import Sheet
 from eval.summary import Group
+from eval.targets import headline
 from eval.trial import METHODS
 
 _ABOUT = ("Weights", "Obtained", "Tokens a step", "Trials", "Trials not run")

@@ -72,7 +72,16 @@ _ORIGINAL = {
 }
 _HIGH_BIT = {"bit": range(22, 32)}
 _BELOW_LIMIT = {"kind": "relative", "size": 1e-5, "rows": 256, "columns": 256}
-_ONCE = {"rate": 0.05, "strikes": 1}
+
+
+def _once(description: str, fields: dict[str, Any], **more: Any) -> FaultModel:
+    single = {"rate": 0.05, "strikes": 1}
+    return FaultModel(description, fields | single, steps=range(1), rare=True, **more)
+
+
+def _high_bit(where: str, *, rare: bool = False, **condition: Any) -> FaultModel:
+    return FaultModel(f"A high bit flips {where}", _HIGH_BIT | condition, rare=rare)
+
 
 RELATIVE = {
     f"relative-{size}": FaultModel(
@@ -86,13 +95,7 @@ FAULTS = {
         "The realistic mix: zeros, flips or rarely NaN, at periodic places in each tile",
         vary=_realistic,
     ),
-    "mix-once": FaultModel(
-        "The realistic mix, in one tile of the run",
-        _ONCE,
-        steps=range(1),
-        rare=True,
-        vary=_realistic,
-    ),
+    "mix-once": _once("The realistic mix, in one tile of the run", {}, vary=_realistic),
     "original": FaultModel(
         "The original CoreChecker's: bit 12, 13 or 14 stuck at 1 in 128 stored elements", _ORIGINAL
     ),
@@ -119,42 +122,22 @@ FAULTS = {
         whole_steps=True,
     ),
     "store": FaultModel("The last bit of one stored element flips", {"site": "output", "bit": 0}),
-    "one-in-10": FaultModel(
-        "A high bit flips in one tile in 10", _HIGH_BIT | {"rate": 0.1}, rare=True
+    "one-in-10": _high_bit("in one tile in 10", rate=0.1, rare=True),
+    "one-in-1000": _high_bit("in one tile in 1,000", rate=1e-3, rare=True),
+    "once": _once("A high bit flips in one tile of the run", _HIGH_BIT),
+    "once-faint": _once(
+        "One element of the run is off by 0.2% of its tile's RMS", {"kind": "offset", "size": 2e-3}
     ),
-    "one-in-1000": FaultModel(
-        "A high bit flips in one tile in 1,000", _HIGH_BIT | {"rate": 1e-3}, rare=True
-    ),
-    "once": FaultModel(
-        "A high bit flips in one tile of the run", _HIGH_BIT | _ONCE, steps=range(1), rare=True
-    ),
-    "once-faint": FaultModel(
-        "One element of the run is off by 0.2% of its tile's RMS",
-        {"kind": "offset", "size": 2e-3} | _ONCE,
-        steps=range(1),
-        rare=True,
-    ),
-    "once-small": FaultModel(
-        "One element of the run is off by 0.5% of its tile's RMS",
-        {"kind": "offset", "size": 5e-3} | _ONCE,
-        steps=range(1),
-        rare=True,
+    "once-small": _once(
+        "One element of the run is off by 0.5% of its tile's RMS", {"kind": "offset", "size": 5e-3}
     ),
     "burst": FaultModel(
         "The original's pattern in steps 1 to 5", _ORIGINAL, steps=range(1, 6), whole_steps=True
     ),
-    "value-range": FaultModel(
-        "A high bit flips only in values from 1 to 2", _HIGH_BIT | {"magnitudes": (1.0, 2.0)}
-    ),
-    "bf16-only": FaultModel(
-        "A high bit flips only in bf16 GEMMs", _HIGH_BIT | {"dtype": torch.bfloat16}
-    ),
-    "fp32-only": FaultModel(
-        "A high bit flips only in fp32 GEMMs", _HIGH_BIT | {"dtype": torch.float32}
-    ),
-    "backward-only": FaultModel(
-        "A high bit flips only in the backward pass", _HIGH_BIT | {"phase": "backward"}
-    ),
+    "value-range": _high_bit("only in values from 1 to 2", magnitudes=(1.0, 2.0)),
+    "bf16-only": _high_bit("only in bf16 GEMMs", dtype=torch.bfloat16),
+    "fp32-only": _high_bit("only in fp32 GEMMs", dtype=torch.float32),
+    "backward-only": _high_bit("only in the backward pass", phase="backward"),
     "two-sms": FaultModel("A high bit flips on two SMs", _HIGH_BIT, sms="two"),
     "tpc": FaultModel("A high bit flips on both SMs of a TPC", _HIGH_BIT, sms="tpc"),
 }

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from eval import overhead, summary, tables
-from eval.headline import headline
 from eval.results import Results
+from eval.targets import headline
 from eval.trial import OURS
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -43,16 +44,14 @@ Series = Mapping[str, Mapping[str, Rate]]
 
 def signed(figure: Figure, origin: str) -> Figure:
     """With a line at its foot that says how its numbers were obtained."""
-    width, height = figure.get_size_inches()
-    text = textwrap.fill(origin, int(17 * width))
-    foot = 0.12 * (text.count("\n") + 1) + 0.04
-    figure.set_size_inches(width, height + foot)
-    figure.set_layout_engine(
-        "constrained", rect=(0, foot / (height + foot), 1, height / (height + foot))
-    )
-    figure.text(
-        0.01, 0.02 / height, text, fontsize=TYPE, color="#444444", va="bottom", parse_math=False
-    )
+    text = textwrap.fill(origin, int(17 * figure.get_figwidth()))
+    foot = figure.supxlabel(text, x=0.01, ha="left", size=TYPE, color="#444444", parse_math=False)
+    return _grown(figure, foot)
+
+
+def _grown(figure: Figure, added: Artist) -> Figure:
+    """By the height of what was added above or below its plot, which so keeps its own."""
+    figure.set_figheight(figure.get_figheight() + added.get_window_extent().height / figure.dpi)
     return figure
 
 
@@ -97,8 +96,7 @@ def _curves(points: Mapping[str, Sequence[Any]], apart: float, x: str, y: str) -
     legend = figure.legend(loc="outside upper center", ncols=2, frameon=False, columnspacing=1)
     for text in legend.get_texts():
         text.set_parse_math(False)  # it may hold the name of a user's folder
-    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
-    return figure
+    return _grown(figure, legend)
 
 
 def by_size(series: Series) -> Figure | None:

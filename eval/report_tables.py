@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from eval import summary, tables
 from eval.errors import explained
 from eval.fault_models import CONTROLS
-from eval.headline import headline
 from eval.op_faults import OP_EXPERIMENTS
 from eval.plan import INTERVALS, PAIRED
 from eval.results import Results
 from eval.sheet import Cell, Sheet
 from eval.summary import Group, mean, rate
+from eval.targets import headline
 from eval.trial import METHODS, OURS, Trial
 
 _COUNTS = ("Trials", "Changed a bit")
@@ -63,7 +63,6 @@ def sheets(results: Results) -> dict[str, Sheet]:
             "Fault", {name: of(name) for name in PAIRED}, ("Changed a bit", *_OUTCOMES)
         ),
         "paths": Sheet(("Device", "Path", "GEMMs"), [(*kind, n) for kind, n in paths.items()]),
-        "differences": _differences(trials),
         "onset-steps": _by_group(of("onset-steps"), stepped_to),
         "steps": _by_group(of("steps"), stepped_to),
         **{
@@ -182,23 +181,6 @@ def _intervals(trials: Sequence[Trial], overhead: Mapping[str, str]) -> Sheet:
         rows.append((every, str(strikes), found, mean(steps), within, passed, cost))
     steps_columns = "Steps to detection", "95% within", "Strikes that passed"
     return Sheet(("every", "Strikes a step", "Detected", *steps_columns, "Overhead"), rows)
-
-
-def _differences(trials: Sequence[Trial]) -> Sheet:
-    """Between the two devices, where a stored bit changed on both."""
-    emulated, simulated = (
-        {t.key[1:]: t for t in summary.select(trials, device) if t.changed} for device in PAIRED
-    )
-
-    def verdict(trial: Trial) -> str:
-        return "right SM" if trial.rightly_named else "detected" if trial.found else "no finding"
-
-    rows = [
-        (*key, emulated[key].drawn, verdict(emulated[key]), verdict(simulated[key]))
-        for key in sorted(emulated.keys() & simulated.keys())
-        if verdict(emulated[key]) != verdict(simulated[key])
-    ]
-    return Sheet(("Fault", "Trial", "Drawn", "Emulated", "Simulated"), rows)
 
 
 def _held_out(trials: Sequence[Trial]) -> Sheet:

@@ -9,8 +9,7 @@ from corechecker.formats import Format, read_json
 from eval import summary
 from eval.errors import UsageError, explained
 from eval.files import replace_file
-from eval.headline import headline
-from eval.targets import Target, assess
+from eval.targets import Target, assess, headline
 from eval.trial import Trial
 
 RESULTS = "results.json"

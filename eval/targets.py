@@ -1,20 +1,21 @@
-"""What the detector is held to."""
+"""The few rates that sum up a campaign, and what the detector is held to."""
 
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from eval.fault_models import MIX
-from eval.headline import ELEMENT_SIZE, over_limit
+from eval.fault_models import CATALOGUE, MIX
 from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
-from eval.summary import Rate, rate, select
-from eval.trial import Trial
+from eval.summary import Rate, detections, rate, select
+from eval.trial import OURS, Trial
 
 TRIALS = 5000
 TILE_ROWS = 10**7
 DEEPEST = 2048
 AUDIT_STEPS = 20
+ELEMENT_SIZE = "5e-3"
+_BEGINS = {"onset": "beginning anywhere", "replay": "there as a step begins"}
 
 Status = Literal["met", "missed", "too few trials", "no target"]
 
@@ -30,6 +31,39 @@ class Target:
     def is_held(self) -> bool:
         """Whether it is a target, on which the campaign has any trial."""
         return self.status != "no target" and self.trials > 0
+
+
+def _over_limit(trials: Sequence[Trial], experiment: str) -> list[Trial]:
+    """Those whose fault is persistent, and moved a stored value by more than the limit."""
+    moved = (trial for trial in select(trials, experiment) if trial.gemms_over_limit)
+    return [trial for trial in moved if CATALOGUE[trial.fault].persistent]
+
+
+def headline(trials: Sequence[Trial]) -> dict[str, dict[str, Rate]]:
+    """By method. Detection is counted where a stored bit changed."""
+
+    def changed(experiment: str) -> list[Trial]:
+        return [trial for trial in select(trials, experiment) if trial.changed and trial.planted]
+
+    rows = {}
+    for experiment, begins in _BEGINS.items():
+        mixed = [trial for trial in changed(experiment) if trial.fault == MIX]
+        others = [trial for trial in changed(experiment) if trial.fault != MIX]
+        named = rate(trial.rightly_named for trial in _over_limit(trials, experiment))
+        rows[f"Detected: the realistic mix, {begins}"] = detections(mixed)
+        rows[f"Detected: the other faults, {begins}"] = detections(others)
+        rows[f"Right SM: persistent faults over the limit, {begins}"] = {OURS: named}
+    for size in ELEMENT_SIZE, "2e-3":
+        elements = detections([trial for trial in changed("element") if trial.fault == size])
+        rows[f"Detected: one element off by {float(size):.1%} of its tile's RMS"] = elements
+    for experiment, where in (
+        ("onset-steps", "in whole steps, beginning anywhere"),
+        ("emulated", "on the compiled kernels, emulated"),
+        ("simulated", "in the simulator, on the same trials"),
+    ):
+        rows[f"Detected: all faults {where}"] = detections(changed(experiment))
+    rows["A healthy SM named, in all trials"] = {OURS: rate(t.wrongly_named for t in trials)}
+    return {title: rates for title, rates in rows.items() if OURS in rates and rates[OURS].of}
 
 
 def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
@@ -80,7 +114,7 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
             0.99,
             "With a random onset, the right SM by the end of the next checked step, for 99% of "
             "persistent faults that move a stored value by more than the limit",
-            (trial.rightly_named for trial in over_limit(trials, "onset")),
+            (trial.rightly_named for trial in _over_limit(trials, "onset")),
         ),
         at_least(
             0.99,
