@@ -134,42 +134,36 @@ def tolerant(mode: Mode) -> Mode:
     return replace(mode, open=open_)
 
 
-def _guard_of(checker: corechecker.Checker) -> Guard:
-    return Guard(
-        checker.step, lambda: checker.report().steps_checked, lambda: profile_next(checker)
-    )
-
-
 def _protected(
     protect: Protect,
     steps: int = Mode.steps,
     settling: int = 1,
     set_up: SetUp = contextlib.nullcontext,
+    first: Callable[[Any, corechecker.Checker], None] = lambda model, checker: None,
     **options: Any,
 ) -> Mode:
     @contextlib.contextmanager
     def open_(model: Any) -> Iterator[Guard]:
         with set_up(model), protect(model, **options) as checker:
-            yield _guard_of(checker)
+            first(model, checker)
+            yield Guard(
+                checker.step, lambda: checker.report().steps_checked, lambda: profile_next(checker)
+            )
 
     return Mode(open_, settling, steps)
 
 
-@contextlib.contextmanager
-def _quarantined(protect: Protect, model: Any) -> Iterator[Guard]:
+def _convict_an_sm(model: Any, checker: corechecker.Checker) -> None:
     sms = open_device(model.device).sms
     fault = Fault(sm=sms[len(sms) // 2], bit=28)
     x = torch.randn(CONVICTION_ROWS, 128, device=model.device, dtype=torch.bfloat16)
-    with protect(model, on_fault="continue") as checker:
-        for _ in range(CONVICTION_TRIES):
-            with warnings.catch_warnings(action="ignore"), inject(fault), checker.step():
-                torch.mm(x, x.T)
-            if checker.report().faulty_sms:
-                break
-        if {tuple(sms) for sms in checker.report().faulty_sms.values()} != {(fault.sm,)}:
-            raise UnmeasurableError(f"{FAILED}: the fault on SM {fault.sm} got no conviction")
-        del x
-        yield _guard_of(checker)
+    for _ in range(CONVICTION_TRIES):
+        with warnings.catch_warnings(action="ignore"), inject(fault), checker.step():
+            torch.mm(x, x.T)
+        if checker.report().faulty_sms:
+            break
+    if {tuple(sms) for sms in checker.report().faulty_sms.values()} != {(fault.sm,)}:
+        raise UnmeasurableError(f"{FAILED}: the fault on SM {fault.sm} got no conviction")
 
 
 @contextlib.contextmanager
@@ -194,7 +188,7 @@ def modes_of(protect: Protect, checkpointed: SetUp) -> dict[str, Mode]:
     """In the order in which they get their turn."""
     return {
         "every=1": _protected(protect, every=1),
-        "quarantined": Mode(functools.partial(_quarantined, protect)),
+        "quarantined": _protected(protect, first=_convict_an_sm, on_fault="continue"),
         "budget=0.01": _protected(protect, steps=50, settling=20, budget=0.01),
         "sdcguard": Mode(_sdcguard),
         "every=4": _protected(protect, steps=9, every=4),

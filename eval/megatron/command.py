@@ -32,11 +32,14 @@ class _Rig(command.Rig):
         options.invocation["versions"]["megatron-core"] = prepare.megatron_version()
         super().__init__(options)
         name, self._size = options.model, options.tp * options.pp
-        self._sizes = {"tp": options.tp, "pp": options.pp}
+        self._layout = {
+            "tensor_model_parallel_size": options.tp,
+            "pipeline_model_parallel_size": options.pp,
+        }
         self._config = config_of(name, tiny=self.weights == "tiny")
         if self.weights == "tiny":
             self._config.update(TINY_HEADS)
-        _require_divisible(name, self._config, **self._sizes)
+        _require_divisible(name, self._config, options.tp, options.pp)
         self._on_gpu = self.weights != "tiny" and torch.cuda.device_count() >= self._size
         if not (self._on_gpu or self.weights == "tiny" or name == subject.ALWAYS_PRETRAINED):
             raise UsageError(
@@ -55,7 +58,7 @@ class _Rig(command.Rig):
         subject.require_shape(name, self._config, str(folder))
 
     def settings(self) -> dict[str, Any]:
-        one, layout = super().settings(), "TP={tp}, PP={pp}".format(**self._sizes)
+        one, layout = super().settings(), f"TP={self.options.tp}, PP={self.options.pp}"
         return one | {
             "hardware": f"{self._size} x {one['hardware']} (Megatron, {layout})",
             "ranks": self._size,
@@ -67,7 +70,7 @@ class _Rig(command.Rig):
     def loaded(self, plan: Plan) -> Iterator[Callable[[Key], Trial]]:
         seed, sm_ids = self.options.seed, super().settings()["sm_ids"]
         with Ranks(self._size, on_gpu=self._on_gpu) as ranks:
-            model = self._config, self._sizes, self._source
+            model = self._config, self._layout, self._source
             ranks.call(f"{WORKER}:load", *model, plan, seed, sm_ids)
 
             def run_trial(key: Key) -> Trial:
@@ -83,7 +86,7 @@ class _Rig(command.Rig):
         """On new ranks, whose memory is empty. The last one has the model's head."""
         seconds = deadline - time.monotonic()
         with Ranks(self._size, on_gpu=self._on_gpu) as ranks:
-            return dict(ranks.call(f"{WORKER}:measure", self._config, self._sizes, seconds)[-1])
+            return dict(ranks.call(f"{WORKER}:measure", self._config, self._layout, seconds)[-1])
 
 
 def _require_divisible(name: str, config: Any, tp: int, pp: int) -> None:

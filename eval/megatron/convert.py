@@ -44,8 +44,7 @@ def write_checkpoint(source: Path, config: Any, folder: Path) -> None:
         theirs, unused = pretrained(source, config=config, dtype="auto", use_safetensors=True)
     if unused:
         raise UsageError(f"{source} has tensors that its config has no place for: {min(unused)}.")
-    device = gpt.start(layout := gpt.Layout())
-    (model,) = gpt.build(config, layout, device, theirs.dtype, perform_initialization=False)
+    (model,) = gpt.build(config, {}, gpt.start({}), theirs.dtype, perform_initialization=False)
     for name, parameter in model.named_parameters():
         # Megatron keeps each group's queries, key and value together, and the MLP's gate first.
         groups = config.num_key_value_heads if "linear_qkv" in name else 1
@@ -80,15 +79,14 @@ def load_checkpoint(chunks: Sequence[Any], folder: Path) -> None:
             parameter.data.copy_(loaded[name])
 
 
-def write_tokens(documents: Sequence[str], tokenizer: Any, prefix: Path) -> int:
-    """Each document ends with the end-of-text token. Returns the number of tokens."""
+def write_tokens(documents: Sequence[str], tokenizer: Any, prefix: Path) -> None:
+    """Each document ends with the end-of-text token."""
     dtype = indexed_dataset.DType.optimal_dtype(len(tokenizer))
     builder = indexed_dataset.IndexedDatasetBuilder(f"{prefix}.bin", dtype)
     for start in range(0, len(documents), 256):
         for ids in tokenizer(list(documents[start : start + 256]), verbose=False).input_ids:
             builder.add_document([*ids, tokenizer.eos_token_id], [len(ids) + 1])
     builder.finalize(f"{prefix}.idx")
-    return sum(builder.sequence_lengths)
 
 
 def read_tokens(prefix: Path, most: int) -> torch.Tensor:

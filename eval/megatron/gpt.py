@@ -1,8 +1,7 @@
 """A Megatron GPT with the architecture of a Hugging Face config, and its training step."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -34,15 +33,8 @@ FULL_RECOMPUTE: dict[str, Any] = {
     "recompute_num_layers": 1,
 }
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
-    """The sizes of each kind of parallelism. Data parallelism takes the ranks that are left."""
-
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    virtual_stages: int | None = None
+Layout = Mapping[str, int]
+"""Each ``..._parallel_size``, as Megatron names it. Data parallelism takes the other ranks."""
 
 
 def start(layout: Layout, *, seed: int = 0) -> torch.device:
@@ -50,7 +42,7 @@ def start(layout: Layout, *, seed: int = 0) -> torch.device:
     on_cpu = dist.get_backend() == "gloo"
     if on_cpu:
         shims.install()
-    _make_groups(layout, dist.group.WORLD)
+    _make_groups(dist.group.WORLD, **layout)
     torch.manual_seed(seed)
     model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
     if on_cpu:
@@ -62,38 +54,11 @@ def start(layout: Layout, *, seed: int = 0) -> torch.device:
 
 
 @functools.lru_cache(maxsize=1)
-def _make_groups(layout: Layout, world: object) -> None:
+def _make_groups(world: object, **layout: int) -> None:
     """Does nothing if the last call was for this layout in this default group."""
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.virtual_stages,
-        expert_model_parallel_size=layout.ep,
-        distributed_timeout_minutes=TIMEOUT.seconds // 60,
-    )
-
-
-def _transformer_config(config: Any, layout: Layout, dtype: torch.dtype, **more: Any) -> Any:
-    fields = layer_fields(config) | {
-        "layernorm_epsilon": config.rms_norm_eps,
-        "gated_linear_unit": True,
-        "activation_func": torch.nn.functional.silu,
-        "add_bias_linear": False,
-        "attention_softmax_in_fp32": True,
-        "bf16": dtype == torch.bfloat16,
-        "params_dtype": dtype,
-        "pipeline_dtype": dtype,
-        "tensor_model_parallel_size": layout.tp,
-        "pipeline_model_parallel_size": layout.pp,
-        "virtual_pipeline_model_parallel_size": layout.virtual_stages,
-        "expert_model_parallel_size": layout.ep,
-        # Batched transfers mix up the two directions between two interleaved stages.
-        "overlap_p2p_comm": bool(layout.virtual_stages),
-        "batch_p2p_comm": not layout.virtual_stages,
-        "finalize_model_grads_func": finalize_model_grads,
-    }
-    return TransformerConfig(**fields | more)
+    minutes = TIMEOUT.seconds // 60
+    parallel_state.initialize_model_parallel(**layout, distributed_timeout_minutes=minutes)
 
 
 def build(
@@ -106,18 +71,27 @@ def build(
     **options: Any,
 ) -> list[Any]:
     """This rank's chunks, one for each virtual stage. ``options`` go to ``TransformerConfig``."""
-    on_cpu = device.type == "cpu"
-    transformer = _transformer_config(
-        config, layout, dtype, use_cpu_initialization=on_cpu, **options
-    )
+    fields = layer_fields(config) | {
+        "layernorm_epsilon": config.rms_norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "attention_softmax_in_fp32": True,
+        "bf16": dtype == torch.bfloat16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "use_cpu_initialization": device.type == "cpu",
+        "finalize_model_grads_func": finalize_model_grads,
+    }
+    transformer = TransformerConfig(**layout, **fields | options)
     kind = {"num_experts": transformer.num_moe_experts, "qk_layernorm": transformer.qk_layernorm}
     if transformer_engine:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**kind)
     else:
         spec = gpt_layer_specs.get_gpt_layer_local_spec(**kind, normalization="RMSNorm")
-    rope = config.rope_parameters
+    rope, stages = config.rope_parameters, transformer.virtual_pipeline_model_parallel_size
     chunks = []
-    for stage in range(layout.virtual_stages) if layout.virtual_stages else [None]:
+    for stage in range(stages) if stages else [None]:
         place = {"ignore_virtual": False, "vp_stage": stage}
         chunk = GPTModel(
             transformer,

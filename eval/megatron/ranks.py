@@ -16,7 +16,7 @@ import tempfile
 import threading
 import warnings
 from concurrent import futures
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -29,18 +29,18 @@ GPU_ONLY = ("transformer_engine", "apex")
 """Megatron prefers their layers and optimizers wherever it can import them."""
 
 
-class Ranks(contextlib.AbstractContextManager["Ranks"]):
+class Ranks(contextlib.ExitStack):
     """``size`` ranks on this host: each with a GPU over NCCL, or on the CPU over gloo."""
 
     def __init__(self, size: int, *, on_gpu: bool = False) -> None:
+        super().__init__()
         # Forking is quicker, but importing Megatron in the server could start CUDA there.
         start = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        self._folder = tempfile.TemporaryDirectory()
-        self._pools = [futures.ProcessPoolExecutor(1, start) for _ in range(size)]
-        self._pids: list[int] = []
+        place = size, self.enter_context(tempfile.TemporaryDirectory()), on_gpu
+        self._pools = [self.enter_context(ProcessPoolExecutor(1, start)) for _ in range(size)]
         try:
-            self._pids = self.call("os:getpid")
-            place = (size, self._folder.name, on_gpu)
+            for pid in self.call("os:getpid"):
+                self.callback(_kill, pid)
             self._wait([pool.submit(_join, i, *place) for i, pool in enumerate(self._pools)])
         except BaseException:
             self.close()
@@ -50,17 +50,6 @@ class Ranks(contextlib.AbstractContextManager["Ranks"]):
         """Each rank's result of ``"module:function"``, which need not be importable here."""
         pools = self._pools if only is None else [self._pools[only]]
         return self._wait([pool.submit(_run, function, *args) for pool in pools])
-
-    def close(self) -> None:
-        while self._pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pids.pop(), signal.SIGKILL)
-        for pool in self._pools:
-            pool.shutdown(cancel_futures=True)
-        self._folder.cleanup()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _wait(self, calls: list[futures.Future[Any]]) -> list[Any]:
         done, _ = futures.wait(calls, return_when=futures.FIRST_EXCEPTION)
@@ -73,6 +62,11 @@ class Ranks(contextlib.AbstractContextManager["Ranks"]):
                 )
             raise errors[0]
         return [call.result() for call in calls]
+
+
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 def _run(function: str, *args: Any) -> Any:

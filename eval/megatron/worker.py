@@ -85,12 +85,12 @@ _campaigns: list[tuple[Subject, Campaign]] = []
 
 
 def load(
-    config: Any, sizes: dict[str, int], source: bytes | Path, plan: Plan, seed: int, sm_ids: int
+    config: Any, layout: gpt.Layout, source: bytes | Path, plan: Plan, seed: int, sm_ids: int
 ) -> None:
     """``source`` is the prepared folder, or for random weights a text's bytes."""
     # Entered before the first GEMM, because cuBLAS reads its setting then.
     with deterministic():
-        training = gpt.Training(config, gpt.Layout(**sizes), lr=subject.LEARNING_RATE, seed=seed)
+        training = gpt.Training(config, layout, lr=subject.LEARNING_RATE, seed=seed)
         if isinstance(source, bytes):
             tokens = torch.tensor(list(source[:MOST_TOKENS]))
         else:
@@ -155,14 +155,14 @@ class Workload(timing.Workload):
             ) from error
 
 
-def measure(config: Any, sizes: dict[str, int], seconds: float) -> dict[str, Any]:
+def measure(config: Any, layout: gpt.Layout, seconds: float) -> dict[str, Any]:
     """Overhead with the layers that people train with, timed for ``seconds`` once warm."""
     on_gpu = dist.get_backend() != "gloo"
     engine = on_gpu and importlib.util.find_spec("transformer_engine") is not None
     fused = on_gpu and importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
     training = gpt.Training(
         config,
-        gpt.Layout(**sizes),
+        layout,
         lr=1e-6,
         transformer_engine=engine,
         gradient_accumulation_fusion=fused,

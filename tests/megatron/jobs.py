@@ -22,7 +22,7 @@ from corechecker.faults import inject
 from corechecker.integrations import megatron
 from corechecker.integrations.megatron import ProtectedPretrain
 from eval.megatron import convert, gpt, shims
-from tests.megatron.tiny import TinyTraining, random_batches
+from tests.megatron.tiny import TinyTraining, layout_of, random_batches
 
 FUSED = {"gradient_accumulation_fusion": True}
 SETUPS = {
@@ -216,7 +216,7 @@ def under_the_rerun_machine(faults, bad, fatal):
 
 def logits(config, folder, sizes, ids):
     """In fp32, on the ranks of the last stage."""
-    layout, ids = gpt.Layout(**sizes), torch.tensor(ids)
+    layout, ids = layout_of(sizes), torch.tensor(ids)
     chunks = gpt.build(config, layout, gpt.start(layout), torch.float32)
     convert.load_checkpoint(chunks, folder)
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from eval import overhead, split, timing
 from eval.megatron import worker
 from tests.eval.events import event_on
-from tests.megatron.tiny import tiny_config
+from tests.megatron.tiny import layout_of, tiny_config
 
 
 def measure(seconds):
@@ -35,4 +35,4 @@ def measure(seconds):
         mock.patch.multiple(overhead, BATCH=1, TOKENS=8),
         mock.patch.object(worker.Workload, "step", timed_step),
     ):
-        return worker.measure(tiny_config(), {"tp": 2, "pp": 2}, seconds)
+        return worker.measure(tiny_config(), layout_of({"tp": 2, "pp": 2}), seconds)

@@ -7,6 +7,12 @@ from megatron.core import parallel_state
 
 from eval.megatron import gpt
 
+KINDS = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "virtual_stages": "virtual_pipeline"}
+
+
+def layout_of(sizes):
+    return {f"{KINDS[kind]}_model_parallel_size": size for kind, size in sizes.items()}
+
 
 def tiny_config(*, layers=2, model_type="llama"):
     """What ``gpt.build`` reads of a Hugging Face config, without the import of transformers."""
@@ -28,6 +34,8 @@ def tiny_config(*, layers=2, model_type="llama"):
 
 class TinyTraining(gpt.Training):
     def __init__(self, sizes, *, layers=2, experts=None, **options):
+        if "virtual_stages" in sizes:  # batched transfers mix up two stages' two directions
+            options |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
         if experts:
             options |= {
                 "num_moe_experts": experts,
@@ -36,7 +44,7 @@ class TinyTraining(gpt.Training):
                 "moe_router_load_balancing_type": "none",
             }
         config = tiny_config(layers=layers, model_type="qwen3_moe" if experts else "llama")
-        super().__init__(config, gpt.Layout(**sizes), **options)
+        super().__init__(config, layout_of(sizes), **options)
 
     def step(self, batches):
         """One optimizer step. Every rank gets the mean loss over the global batch."""
