@@ -12,8 +12,7 @@ from eval.live import Trainer
 from eval.op_faults import OP_EXPERIMENTS
 from eval.op_trials import OpTrials
 from eval.plan import Key, Plan
-from eval.replay import Replayer
-from eval.replay_trials import ReplayTrials
+from eval.replay import Replayer, ReplayTrials
 from eval.subject import Subject
 from eval.trial import Trial
 

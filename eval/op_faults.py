@@ -1,7 +1,7 @@
 """The faults that campaigns plant outside corechecker's own GEMMs, and the experiments on them."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 Setup = Literal["default", "vendor", "checkpointed", "compiled", "triton", "convolution"]
 
@@ -58,20 +58,12 @@ OP_FAULTS = {
     ),
 }
 
-
-class OpExperiment(NamedTuple):
-    title: str
-    faults: tuple[str, ...]
-    steps: int = 1
-    """The most that a trial runs."""
-
-
 _STOCK = {name: f.setup for name, f in OP_FAULTS.items() if f.setup not in ADDED_KERNELS}
-
 OP_EXPERIMENTS = {
-    "one-off": OpExperiment("One-off", tuple(OP_FAULTS)),
-    "recurring": OpExperiment("Recurring", tuple(_STOCK), steps=100),
-    "repeating": OpExperiment(
-        "Exactly repeating", tuple(name for name in _STOCK if _STOCK[name] != "checkpointed")
-    ),
+    "one-off": tuple(OP_FAULTS),
+    "recurring": tuple(_STOCK),
+    "repeating": tuple(name for name, setup in _STOCK.items() if setup != "checkpointed"),
 }
+
+RECURRING_STEPS = 100
+"""The most that such a trial runs. The others run one step."""

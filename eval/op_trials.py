@@ -20,7 +20,7 @@ from corechecker.runtime.router import ROUTER
 from eval.capture import calls_of
 from eval.live import attempt, record_sms
 from eval.models import checkpointing, usual_attention
-from eval.op_faults import ADDED_KERNELS, OP_EXPERIMENTS, OP_FAULTS, Setup
+from eval.op_faults import ADDED_KERNELS, OP_EXPERIMENTS, OP_FAULTS, RECURRING_STEPS, Setup
 from eval.subject import Subject
 from eval.trial import OURS, Trial
 
@@ -63,7 +63,7 @@ class OpTrials:
         if setup in ("default", *ADDED_KERNELS) and experiment != "recurring":
             options["twins"] = 1.0
         with corechecker.protect(self._subject.model, **options) as checker:
-            for index in range(OP_EXPERIMENTS[experiment].steps):
+            for index in range(RECURRING_STEPS if experiment == "recurring" else 1):
                 # A fault leaves once it is found, and otherwise strikes another element each step.
                 waiting = [t for t in trials if t.fault in planted and not t.found]
                 if not waiting:
@@ -162,7 +162,7 @@ def _company(experiment: str, fault: str) -> list[str]:
         harmless = OP_FAULTS[name].deterministic or experiment != "one-off"
         return OP_FAULTS[name].setup == "default" and harmless
 
-    return list(filter(shares, OP_EXPERIMENTS[experiment].faults)) if shares(fault) else [fault]
+    return list(filter(shares, OP_EXPERIMENTS[experiment])) if shares(fault) else [fault]
 
 
 def _options(setup: Setup) -> Keywords:

@@ -108,8 +108,8 @@ class Plan:
             counts["steps", name] = self.step_trials * (3 if name in TARGETED else 1)
             counts["onset-steps", name] = self.step_trials * 3 * (name in ONSET_FAULTS)
         counts |= {("training", name): self.training_trials for name in self.training_faults}
-        for experiment, (_, names, steps) in OP_EXPERIMENTS.items():
-            count = self.op_trials if steps == 1 else self.recurring_trials
+        for experiment, names in OP_EXPERIMENTS.items():
+            count = self.recurring_trials if experiment == "recurring" else self.op_trials
             counts |= {(experiment, name): count for name in names}
         keys = [Key(*kind, number) for kind, count in counts.items() for number in range(count)]
         return sorted(keys, key=lambda key: (key.number + 0.5) / counts[key[:2]])

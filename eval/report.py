@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from eval import plots, report_tables, summary
 from eval.fault_models import CATALOGUE
 from eval.files import replace_file
-from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
+from eval.op_faults import OP_FAULTS, RECURRING_STEPS
 from eval.results import Results
 from eval.sheet import Sheet
 from eval.trial import METHODS
@@ -40,7 +40,7 @@ def write(results: Results, out: Path) -> None:
     }
     sheets = report_tables.sheets(results)
     has_overhead = bool(sheets["intervals"].rows and report_tables.overheads(results))
-    context = {"results": results, "has_overhead": has_overhead, "op_experiments": OP_EXPERIMENTS}
+    context = {"results": results, "has_overhead": has_overhead, "recurring_steps": RECURRING_STEPS}
     write_page("report.html.j2", sheets, figures, results.origin, out, **context)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from eval.fault_models import CATALOGUE, MIX
-from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
+from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS, RECURRING_STEPS
 from eval.summary import Rate, detections, rate, select
 from eval.trial import OURS, Trial
 
@@ -167,7 +167,7 @@ def assess(trials: Sequence[Trial], *, tiny: bool) -> list[Target]:
         at_least(
             1,
             "A flip that recurs in one call of each step is found within "
-            f"{OP_EXPERIMENTS['recurring'].steps} steps at the default",
+            f"{RECURRING_STEPS} steps at the default",
             (trial.found for trial in flips("recurring")),
         ),
         at_least(

@@ -54,7 +54,6 @@ def install() -> None:
     from megatron.core import parallel_state
     from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
 
     replacements: dict[Any, dict[str, Any]] = {
         torch: {name: _on_cpu(getattr(torch, name)) for name in FACTORIES},
@@ -75,8 +74,6 @@ def install() -> None:
             "_get_cuda_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
             "_set_cuda_rng_state": lambda state, *args, **kwargs: torch.set_rng_state(state),
         },
-        # Without Transformer Engine, 0.16 leaves this name undefined and then reads it.
-        moe_utils: {"te_general_gemm": None},
         # Else each rank spawns a process that imports torch anew. Only async saves need that.
         filesystem_async: {"_results_queue": queue.Queue()},
     }

@@ -2,7 +2,7 @@ import pytest
 
 from corechecker.checks import op_checks
 from eval import op_trials
-from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS, OpExperiment
+from eval.op_faults import OP_EXPERIMENTS, OP_FAULTS
 from eval.op_trials import OpTrials
 from eval.plan import Key
 
@@ -49,7 +49,8 @@ def test_an_exactly_repeating_flip_is_scored_as_missed_in_any_order(campaign, su
 def test_a_recurring_flip_waits_for_its_turn(campaign, monkeypatch):
     options = op_trials._options
     monkeypatch.setattr(op_trials, "_options", lambda setup: {**options(setup), "twins": 0.25})
-    monkeypatch.setitem(OP_EXPERIMENTS, "recurring", OpExperiment("", tuple(SHARING[:5]), steps=4))
+    monkeypatch.setitem(OP_EXPERIMENTS, "recurring", SHARING[:5])
+    monkeypatch.setattr(op_trials, "RECURRING_STEPS", 4)
     trials = [campaign.run(Key("recurring", name, 0)) for name in SHARING[:5]]
     assert all(trial.steps_to_detection == trial.steps for trial in trials)
     assert len({trial.steps for trial in trials}) > 1

@@ -16,8 +16,7 @@ from eval.capture import Captured, Damage, capture, damage, healthy_product
 from eval.fault_models import CATALOGUE, CONTROLS, FAULTS, FaultModel
 from eval.op_faults import OP_FAULTS
 from eval.plan import ERROR_SIZES, INTERVALS, PLANS, Key, plan_for
-from eval.replay import Replayer, Step
-from eval.replay_trials import ReplayTrials
+from eval.replay import Replayer, ReplayTrials, Step
 from eval.rivals import loss_watch, rivals_of
 from eval.trial import Trial
 

@@ -1,5 +1,6 @@
 """Preparing a model and its data. No test reaches the hub but for SmolLM2-135M."""
 
+import contextlib
 import errno
 import json
 import os
@@ -70,7 +71,7 @@ def shared_rank():
 def rank(shared_rank, monkeypatch):
     """All preparations share one process, which also outlives an error."""
     monkeypatch.setattr(shared_rank, "close", lambda: None)
-    monkeypatch.setattr(prepare, "Ranks", lambda size: shared_rank)
+    monkeypatch.setattr(prepare, "Ranks", lambda size: contextlib.nullcontext(shared_rank))
     return shared_rank
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.transformer.moe import moe_utils
 
 from eval.megatron import gpt
 
@@ -37,6 +38,8 @@ class TinyTraining(gpt.Training):
         if "virtual_stages" in sizes:  # batched transfers mix up two stages' two directions
             options |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
         if experts:
+            # Without Transformer Engine, 0.16 leaves this name undefined and then reads it.
+            vars(moe_utils).setdefault("te_general_gemm", None)
             options |= {
                 "num_moe_experts": experts,
                 "moe_router_topk": 2,
