@@ -1,8 +1,8 @@
 """A Megatron GPT with the architecture of a Hugging Face config, and its training step."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -174,9 +174,11 @@ class Training:
         return chunk(tokens[:, :-1], None, None, labels=tokens[:, 1:]), _mean_loss
 
 
-def recomputing(model: Any) -> AbstractContextManager[object]:
+@contextlib.contextmanager
+def recomputing(model: Any) -> Iterator[None]:
     """Turns on the recompute of whole layers in a list of chunks, which share one config."""
-    return mock.patch.multiple(model[0].config, **FULL_RECOMPUTE)
+    with mock.patch.multiple(model[0].config, **FULL_RECOMPUTE):
+        yield
 
 
 def _mean_loss(losses: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
