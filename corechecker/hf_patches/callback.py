@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Unpack
 
@@ -25,7 +25,7 @@ from corechecker.errors import CheckError, CorruptionError
 from corechecker.hf_patches import evaluation
 from corechecker.hf_patches.checkpoints import TrainerCheckpoints
 from corechecker.hf_patches.passes import TrainerPasses
-from corechecker.intercept.patches import Patches
+from corechecker.intercept.patches import Patches, around
 from corechecker.options import Keywords, Options, require_bools
 from corechecker.reporting.counters import Counters
 from corechecker.reporting.messages import LOG
@@ -65,8 +65,7 @@ class CoreCheckerCallback(TrainerCallback):
         self.checker: Checker | None = None
         self.evaluation_checker: Checker | None = None
         self._followed: weakref.WeakSet[Trainer] = weakref.WeakSet()
-        self._has_passes = self._has_verdict = False  # in this step
-        self._is_in_step = False
+        self._is_in_step = self._has_passes = self._has_verdict = False
         self._passes: TrainerPasses | None = None
         self._log_counters: Callable[[], None] | None = None
         self._run = contextlib.ExitStack()
@@ -81,35 +80,34 @@ class CoreCheckerCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         self._run.close()  # left open if an earlier train() died outside training_step
-        trainer = _trainer_in(inspect.currentframe())
-        if frame := _frame_of("train", inspect.currentframe()):
+        frame = _frame_of("train", inspect.currentframe())
+        trainer = frame.f_locals["self"] if frame else None
+        if frame:
             self._checkpoints.begin(trainer, frame.f_locals.get("resume_from_checkpoint"))
             self._run.callback(self._checkpoints.stop)
-        self.checker = self._run.enter_context(
-            Checker(
-                kwargs["model"],
-                self._options,
-                first_step=state.global_step,
-                abandoned=_has_left(trainer),
-            )
+        self.checker = checker = Checker(
+            kwargs["model"],
+            self._options,
+            first_step=state.global_step,
+            abandoned=_has_left(trainer),
         )
-        if trainer is not None:
-            # No callback hears of an exception, so a step that raises closes the checker itself.
-            patches = self._run.enter_context(Patches())
-            self._passes = TrainerPasses(trainer, self.checker, patches)
-            patches.wrap(trainer, "training_step", self._noting_passes)
-            checker, counters = self.checker, Counters(options_of(self.checker).run_dir)
-            self._log_counters = lambda: trainer.log(counters.of(checker.report()))
-            self._run.callback(vars(self).update, _passes=None, _log_counters=None)
-            patches.wrap(trainer, "log", functools.partial(_counting, checker, counters))
-            patches.wrap(trainer, "_save_checkpoint", self._after_verdict)
-            patches.wrap(trainer, "_load_best_model", self._checkpoints.choosing_best)
-            if self._check_evaluation:
-                wrapper = functools.partial(self._evaluated, trainer)
-                patches.wrap(trainer, "prediction_step", wrapper)
-            evaluation.trained_under[trainer] = self.checker
-            self._follow_evaluations(trainer)  # if the callback was added later
-            add_wrapper(self.checker, trainer.model_wrapped)
+        self._run.enter_context(checker)
+        if trainer is None:
+            return
+        patches = self._run.enter_context(Patches())
+        self._passes = TrainerPasses(trainer, checker, patches)
+        counters = Counters(options_of(checker).run_dir)
+        self._log_counters = lambda: trainer.log(counters.of(checker.report()))
+        self._run.callback(vars(self).update, _passes=None, _log_counters=None)
+        patches.around(trainer, "training_step", self._training_step)
+        patches.around(trainer, "log", functools.partial(_log, checker, counters))
+        patches.around(trainer, "_save_checkpoint", self._save)
+        patches.around(trainer, "_load_best_model", self._checkpoints.load_best)
+        if self._check_evaluation:
+            patches.around(trainer, "prediction_step", functools.partial(self._predict, trainer))
+        evaluation.trained_under[trainer] = checker
+        self._follow_evaluations(trainer)  # if the callback was added later
+        add_wrapper(checker, trainer.model_wrapped)
 
     def on_step_begin(self, args: Any, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         assert self.checker is not None
@@ -122,12 +120,18 @@ class CoreCheckerCallback(TrainerCallback):
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._is_in_step = False
         # Raising is the only way out: with should_training_stop the update is still applied.
-        if not self._has_verdict:
-            self._closing_on_error(self._end_step)()
+        with self._closing_on(BaseException):
+            if not (self._has_verdict or (self.checker and end_step(self.checker))):
+                raise CheckError(
+                    "The Trainer came to an update without calling on_step_begin, so the step was "
+                    "not checked. Wrap it in `with checker.step():` yourself; see "
+                    "corechecker.protect."
+                )
         self._has_passes = self._has_verdict = False
 
     def on_save(self, *args: Any, **kwargs: Any) -> None:
-        self._closing_on_error(self._checkpoints.saved)()
+        with self._closing_on(BaseException):
+            self._checkpoints.saved()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         with self._run:
@@ -135,46 +139,30 @@ class CoreCheckerCallback(TrainerCallback):
                 end_step(self.checker)  # if it stopped between two micro-batches
             self._checkpoints.prune(final=True)
 
-    def _end_step(self) -> None:
-        if self.checker is None or not end_step(self.checker):
-            raise CheckError(
-                "The Trainer came to an update without calling on_step_begin, so the step was not "
-                "checked. Wrap it in `with checker.step():` yourself; see corechecker.protect."
-            )
-
-    def _noting_passes(self, training_step: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(training_step)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            self._has_passes = True
+    def _training_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._has_passes = True
+        with self._closing_on(BaseException):
             # A callback may call it for ends of its own, and a subclass with other arguments.
             if self._passes is None or not self._is_in_step or len(args) < 2:
-                return training_step(*args, **kwargs)
-            return self._passes.run(training_step, *args, **kwargs)
+                return step(*args, **kwargs)
+            return self._passes.run(step, *args, **kwargs)
 
-        return self._closing_on_error(noted)
-
-    def _after_verdict(self, save: Callable[..., None]) -> Callable[..., None]:
+    def _save(self, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """On SIGTERM one rank may save just before its update, while others await its verdict."""
-        noticed = self._checkpoints.noticing(save)
-
-        @functools.wraps(save)
-        def ordered(*args: Any, **kwargs: Any) -> None:
-            if self._has_passes and self.checker is not None:
-                self._has_passes = False
-                self._has_verdict = self._closing_on_error(end_step)(self.checker)
-            noticed(*args, **kwargs)
-
-        return ordered
+        if self._has_passes and self.checker is not None:
+            self._has_passes = False
+            with self._closing_on(BaseException):
+                self._has_verdict = end_step(self.checker)
+        save(*args, **kwargs)
+        self._checkpoints.saved_unannounced()
 
     def _follow_evaluations(self, trainer: Trainer) -> None:
         """No callback hears that ``evaluate`` or ``predict`` begins. Both call this loop."""
         if trainer in self._followed or not self._check_evaluation:
             return
         self._followed.add(trainer)
-        loop = trainer.evaluation_loop
 
-        @functools.wraps(loop)
-        def checked(*args: Any, **kwargs: Any) -> Any:
+        def checked(loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             close_if_abandoned()
             is_training = self.checker is not None and self.checker is open_checker()
             if is_training or self not in trainer.callback_handler.callbacks:
@@ -182,32 +170,26 @@ class CoreCheckerCallback(TrainerCallback):
             with evaluation.outside_training(trainer, self._options) as self.evaluation_checker:
                 return loop(*args, **kwargs)
 
-        vars(trainer)["evaluation_loop"] = checked
+        vars(trainer)["evaluation_loop"] = around(checked, trainer.evaluation_loop)
 
-    def _evaluated(self, trainer: Trainer, predict: Callable[..., Any]) -> Callable[..., Any]:
+    def _predict(self, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
         assert self.checker is not None
-        checked = evaluation.checking_batches(trainer, self.checker, predict)
         # The script may catch any other error, such as a lack of memory, and train on.
-        return self._closing_on_error(checked, (CorruptionError, CheckError))
+        with self._closing_on(CorruptionError, CheckError):
+            return evaluation.checked_batch(trainer, self.checker, *args, **kwargs)
 
-    def _closing_on_error(
-        self,
-        function: Callable[..., Any],
-        errors: tuple[type[BaseException], ...] = (BaseException,),
-    ) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return function(*args, **kwargs)
-            except errors as error:
-                with self._run:
-                    if self.checker is not None:
-                        end_step(self.checker, error)
-                    if isinstance(error, CorruptionError):
-                        self._log_finding()
-                raise
-
-        return guarded
+    @contextlib.contextmanager
+    def _closing_on(self, *errors: type[BaseException]) -> Iterator[None]:
+        """No callback hears of an exception, so what raises one closes the checker itself."""
+        try:
+            yield
+        except errors as error:
+            with self._run:
+                if self.checker is not None:
+                    end_step(self.checker, error)
+                if isinstance(error, CorruptionError):
+                    self._log_finding()
+            raise
 
     def _log_finding(self) -> None:
         """The Trainer will not come to its next log."""
@@ -218,18 +200,13 @@ class CoreCheckerCallback(TrainerCallback):
             LOG.exception("corechecker could not give the finding to the Trainer's loggers.")
 
 
-def _counting(
-    checker: Checker, counters: Counters, log: Callable[..., None]
-) -> Callable[..., None]:
+def _log(
+    checker: Checker, counters: Counters, log: Any, /, logs: Any, *args: Any, **kwargs: Any
+) -> None:
     """Adds the counters to the logs. By ``on_log``, TensorBoard and W&B have had their turn."""
-
-    @functools.wraps(log)
-    def counting(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs or "train_loss" in logs:  # and not an evaluation's metrics
-            logs.update(counters.of(checker.report()))
-        log(logs, *args, **kwargs)
-
-    return counting
+    if "loss" in logs or "train_loss" in logs:  # and not an evaluation's metrics
+        logs.update(counters.of(checker.report()))
+    log(logs, *args, **kwargs)
 
 
 def _frame_of(method: str, frame: FrameType | None) -> FrameType | None:
@@ -241,12 +218,6 @@ def _frame_of(method: str, frame: FrameType | None) -> FrameType | None:
     return None
 
 
-def _trainer_in(frame: FrameType | None) -> Trainer | None:
-    """The Trainer whose ``train`` is on this stack."""
-    frame = _frame_of("train", frame)
-    return frame.f_locals["self"] if frame else None
-
-
 def _has_left(trainer: Trainer | None) -> Callable[[], bool]:
     """A test of whether ``train`` is over. After an exception, ``on_train_end`` never comes."""
     if trainer is None:
@@ -254,7 +225,7 @@ def _has_left(trainer: Trainer | None) -> Callable[[], bool]:
     thread, mine = threading.get_ident(), weakref.ref(trainer)
 
     def has_left() -> bool:
-        running = _trainer_in(sys._current_frames().get(thread))
-        return running is None or running is not mine()
+        frame = _frame_of("train", sys._current_frames().get(thread))
+        return frame is None or frame.f_locals["self"] is not mine()
 
     return has_left

@@ -64,29 +64,18 @@ class TrainerCheckpoints:
         self._adopt(World())
         self.prune(final=False)
 
-    def noticing(self, save: Callable[..., None]) -> Callable[..., None]:
-        """Wraps the Trainer's own method, for saves that no ``on_save`` follows, as on SIGTERM."""
+    def saved_unannounced(self) -> None:
+        """After each save, for those that no ``on_save`` follows, as on SIGTERM."""
+        # Each rank hears of the signal in its own time, so none can wait for another here.
+        if self._run is not None and not self._run[0].control.should_save and this_rank() == 0:
+            self._adopt(World.alone())
 
-        @functools.wraps(save)
-        def noticed(*args: Any, **kwargs: Any) -> None:
-            save(*args, **kwargs)
-            # Each rank hears of the signal in its own time, so none can wait for another here.
-            if self._run is not None and not self._run[0].control.should_save and this_rank() == 0:
-                self._adopt(World.alone())
-
-        return noticed
-
-    def choosing_best(self, load: Callable[[], None]) -> Callable[[], None]:
-        """Wraps the Trainer's own method for ``load_best_model_at_end``."""
-
-        @functools.wraps(load)
-        def chosen() -> None:
-            if self._run is not None:
-                trainer, store, _ = self._run
-                best_model.choose(trainer, store.directory, allow_suspect=self._allow_suspect)
-            load()
-
-        return chosen
+    def load_best(self, load: Callable[[], None]) -> None:
+        """Around the Trainer's own method for ``load_best_model_at_end``."""
+        if self._run is not None:
+            trainer, store, _ = self._run
+            best_model.choose(trainer, store.directory, allow_suspect=self._allow_suspect)
+        load()
 
     def prune(self, *, final: bool) -> None:
         """As the Trainer would, but for the last trustworthy checkpoint."""

@@ -15,17 +15,12 @@ trained_under: weakref.WeakKeyDictionary[Any, Checker] = weakref.WeakKeyDictiona
 """The checker of each Trainer's latest ``train``."""
 
 
-def checking_batches(
-    trainer: Any, checker: Checker, prediction_step: Callable[..., Any]
-) -> Callable[..., Any]:
+def checked_batch(
+    trainer: Any, checker: Checker, predict: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """The Trainer gathers each batch's results, so all its ranks have the same number of them."""
-
-    @functools.wraps(prediction_step)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        with evaluating(checker, together=trainer.args.world_size > 1):
-            return prediction_step(*args, **kwargs)
-
-    return checked
+    with evaluating(checker, together=trainer.args.world_size > 1):
+        return predict(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -38,6 +33,6 @@ def outside_training(trainer: Any, options: Options) -> Iterator[Checker]:
             stack.enter_context(checker)
             if trainer in trained_under:
                 history(checker).last_clean_step = history(trained_under[trainer]).last_clean_step
-        wrapper = functools.partial(checking_batches, trainer, checker)
-        stack.enter_context(Patches()).wrap(trainer, "prediction_step", wrapper)
+        wrapper = functools.partial(checked_batch, trainer, checker)
+        stack.enter_context(Patches()).around(trainer, "prediction_step", wrapper)
         yield checker

@@ -25,8 +25,8 @@ class TrainerPasses:
         self._norms: list[Any] = []  # the step's, until the Trainer has asked for it
         self._logged_loss: Any = None
         self._may_clip = False
-        patches.wrap(trainer, "_clip_grad_norm", functools.partial(self._done_early, False))
-        patches.wrap(trainer, "_get_grad_norm", functools.partial(self._done_early, True))
+        patches.around(trainer, "_clip_grad_norm", functools.partial(self._done_early, False))
+        patches.around(trainer, "_get_grad_norm", functools.partial(self._done_early, True))
 
     def forget(self) -> None:
         """Between two steps."""
@@ -48,7 +48,7 @@ class TrainerPasses:
             return loss
 
         def again(batch: Any) -> Any:
-            with self._as_then(model, is_last), Patches().wrap(trainer, "log", lambda _: _nothing):
+            with self._as_then(model, is_last), Patches().around(trainer, "log", _nothing):
                 return one_pass(batch)
 
         loss = passes.add(functools.partial(one_pass, inputs), again, inputs)
@@ -81,14 +81,10 @@ class TrainerPasses:
         self._norms = [trainer._get_grad_norm(model, grad_norm=norm)]
         return self._norms[0]
 
-    def _done_early(self, is_final: bool, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def once(*args: Any, **kwargs: Any) -> Any:
-            if not self._norms:
-                return method(*args, **kwargs)
-            return self._norms.pop() if is_final else self._norms[0]
-
-        return once
+    def _done_early(self, is_final: bool, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._norms:
+            return method(*args, **kwargs)
+        return self._norms.pop() if is_final else self._norms[0]
 
     def _as_then(self, model: Any, is_last: bool) -> Any:
         """Only the last micro-batch reduces the gradients."""

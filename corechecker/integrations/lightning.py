@@ -53,6 +53,7 @@ class CoreCheckerCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         checker = Checker(pl_module, self._options, first_step=trainer.global_step)
         self.checker, self._logged = self._run.enter_context(checker), None
+        self._run.enter_context(self._waiting)
         if (wrapper := trainer.strategy.model) is not None:
             add_wrapper(checker, wrapper)
         self._counters = Counters(options_of(checker).run_dir)
@@ -100,14 +101,14 @@ class CoreCheckerCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # What is still open fed no update, and the summary tells if it could not be checked.
-        with self._run, self._waiting, contextlib.suppress(CheckError):
+        with self._run, contextlib.suppress(CheckError):
             self._end_step()
         self._log(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        with self._run, self._waiting:
+        with self._run:
             self._in_step = False
             self._validating.__exit__(type(exception), exception, None)
             if self.checker is not None:

@@ -9,8 +9,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Callback
-
 from corechecker.checker import Checker, record_passes, rerun_if_suspicious
 from corechecker.intercept.patches import Patches
 from corechecker.runtime.passes import Passes
@@ -20,20 +18,16 @@ _INSIDE_A_PASS = "on_before_zero_grad", "on_before_backward", "on_after_backward
 
 
 class LightningPasses:
-    def __init__(self, trainer: Any, checker: Checker, ours: Callback, patches: Patches) -> None:
+    def __init__(self, trainer: Any, checker: Checker, ours: object, patches: Patches) -> None:
         self._trainer, self._checker, self._ours = trainer, checker, ours
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
         self._passes: Passes | None = None
-        patches.wrap(self._loop, "_make_closure", self._recording)
+        patches.around(self._loop, "_make_closure", self._make_closure)
 
-    def _recording(self, make: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(make)
-        def recording(*args: Any) -> Any:
-            closure = make(*args)
-            closure.closure = functools.partial(self._run, make, *args)
-            return closure
-
-        return recording
+    def _make_closure(self, make: Callable[..., Any], *args: Any) -> Any:
+        closure = make(*args)
+        closure.closure = functools.partial(self._run, make, *args)
+        return closure
 
     def _run(self, make: Callable[..., Any], kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
         """In place of the closure's body. Returns its ``ClosureResult``."""
@@ -84,6 +78,8 @@ class LightningPasses:
         return [logged, *logged.values(), *filter(_is_inside_a_pass, callbacks)]
 
 
-def _is_inside_a_pass(callback: Callback) -> bool:
-    hooks = ((getattr(callback, name), getattr(Callback, name)) for name in _INSIDE_A_PASS)
-    return any(getattr(own, "__func__", own) is not idle for own, idle in hooks)
+def _is_inside_a_pass(callback: object) -> bool:
+    """Whether it has such a hook of its own. Either of Lightning's packages may be missing."""
+    idle = "lightning.pytorch.callbacks.callback", "pytorch_lightning.callbacks.callback"
+    hooks = (getattr(callback, name) for name in _INSIDE_A_PASS)
+    return any(getattr(hook, "__module__", None) not in idle for hook in hooks)

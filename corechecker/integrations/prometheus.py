@@ -4,7 +4,6 @@ import math
 import os
 import time
 import weakref
-from collections import Counter as Tally
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -108,10 +107,8 @@ class _Exporter(Collector, Listener):
         self._simulated.labels(rank).set(report.simulated)
         for op, calls in verdict.unchecked.items():
             self._unchecked.labels(rank, op).inc(calls)
-        for kind, number in Tally(
-            (f.device, f.check, f.outcome) for f in verdict.own_findings
-        ).items():
-            self._findings.labels(rank, *kind).inc(number)
+        for finding in verdict.own_findings:
+            self._findings.labels(rank, finding.device, finding.check, finding.outcome).inc()
         for device in verdict.devices:
             for sm in report.faulty_sms.get(device.id, ()):
                 self._convicted.labels(rank, device.id, sm).set(1)

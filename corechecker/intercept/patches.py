@@ -1,9 +1,20 @@
 """Replaces other libraries' functions, and puts them back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 _INHERITED = object()
+
+
+def around(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Looks like ``original``, and calls ``ours`` with that as its first argument."""
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return ours(original, *args, **kwargs)
+
+    return wrapper
 
 
 class Patches:
@@ -22,6 +33,9 @@ class Patches:
             self._patched[id(owner), name] = owner, original, ours
             setattr(owner, name, ours)
         return self
+
+    def around(self, owner: Any, name: str, ours: Callable[..., Any]) -> Self:
+        return self.wrap(owner, name, functools.partial(around, ours))
 
     def remove(self) -> None:
         """Leaves alone what somebody else has put in place of ours since."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from corechecker import policy
+from corechecker import policy, supervision
 from corechecker.record.manifest import Contents
 
 
@@ -28,6 +28,15 @@ def batch_misfit(global_batch: int, world_size: int, model_parallel: int) -> str
     )
     sizes = [model_parallel * replicas for replicas in policy.divisors(global_batch)]
     return f"{problem}. {_nearest('world size', sizes, world_size)}"
+
+
+def job_misfit(global_batch: int, world_size: int, replicas: int) -> str | None:
+    """The same for the job that is starting. Its launcher is told, and may try fewer GPUs."""
+    model_parallel = max(1, world_size // replicas)
+    why = batch_misfit(global_batch, replicas * model_parallel, model_parallel)
+    if why and (launcher := supervision.current()):
+        launcher.misfit(global_batch, model_parallel)
+    return why
 
 
 def misfit(contents: Contents, *, world_size: int, tp: int, pp: int) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from corechecker import policy, supervision
+from corechecker import policy
 from corechecker.formats import read_json
 from corechecker.record.checkpoint import Checkpoint
 from corechecker.record.manifest import CONFIG, Contents
@@ -36,10 +36,7 @@ class Choice:
         contents = chosen.contents if chosen else Contents()
         saved_batch = contents.global_batch or int(global_batch)
         contents = dataclasses.replace(contents, global_batch=saved_batch)
-        model_parallel = max(1, world.size // data_parallel)
-        misfit = fit.batch_misfit(saved_batch, data_parallel * model_parallel, model_parallel)
-        if misfit and (launcher := supervision.current()):
-            launcher.misfit(saved_batch, model_parallel)
+        misfit = fit.job_misfit(saved_batch, world.size, data_parallel)
         micro_batch, accumulation = (
             (0, 0) if misfit else fit.split(contents, data_parallel, micro_batch)
         )

@@ -18,14 +18,14 @@ from typing import Any
 
 from torch.utils.data import SequentialSampler
 
-from corechecker import policy
 from corechecker.record import journal
 from corechecker.record.checkpoint import Checkpoint
 from corechecker.record.journal import Found, Training, only
 from corechecker.record.manifest import Contents
 from corechecker.recovery.errors import ResumeError
-from corechecker.supervisor import keeper, loop, rollback, settings, worker
+from corechecker.supervisor import follower, keeper, rollback, settings, worker
 from corechecker.supervisor.succession import SCRIPT, Past, warn, warn_of_samples
+from corechecker.supervisor.worker import PROGRESS
 
 
 @dataclasses.dataclass
@@ -59,14 +59,14 @@ def prepare_loader(
     original: Callable[..., Any], accelerator: Any, /, data_loader: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """The first loader that a script prepares gives its batch, and all grow in one proportion."""
-    if loop.is_in_trainer() or getattr(data_loader, "_is_accelerate_prepared", False):
+    if PROGRESS.in_trainer or getattr(data_loader, "_is_accelerate_prepared", False):
         return original(accelerator, data_loader, *args, **kwargs)
     run, ranks = _run(accelerator), 1 if accelerator.split_batches else accelerator.num_processes
     size = getattr(getattr(data_loader, "batch_sampler", None), "batch_size", None)
     if run.loader_batch is None:
         run.loader_batch = (size or 1) * ranks
         if run.earlier and size and run.earlier.global_batch != _global_batch(accelerator):
-            _keep_batch(accelerator, run, run.earlier, ranks)
+            _keep_batch(accelerator, run, run.earlier.global_batch, ranks)
             sampler = data_loader.sampler
             if not (isinstance(sampler, SequentialSampler) or accelerator.use_seedable_sampler):
                 warn_of_samples("without use_seedable_sampler, their order depends on the ranks")
@@ -77,11 +77,10 @@ def prepare_loader(
     return original(accelerator, data_loader, *args, **kwargs)
 
 
-def _keep_batch(accelerator: Any, run: _Run, earlier: Training, ranks: int) -> None:
-    wanted = earlier.global_batch
+def _keep_batch(accelerator: Any, run: _Run, wanted: int, ranks: int) -> None:
     together, spare = divmod(wanted, accelerator.gradient_accumulation_steps)
     if spare or together % ranks:
-        worker.note(journal.Misfit(call=earlier.call, global_batch=together, model_parallel=1))
+        follower.misfit(together, model_parallel=1)
         raise ResumeError(f"This job cannot keep its global batch of {wanted} on {ranks} ranks.")
     run.growth, run.loader_batch = Fraction(together, run.loader_batch), together
     run.more_ranks = int(ranks * run.growth) - ranks
@@ -109,7 +108,7 @@ def step_scheduler(original: Callable[..., None], ours: Any, /, *args: Any, **kw
 
 
 def backward(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not loop.is_in_trainer() and not (run := _run(accelerator)).has_stepped:
+    if not PROGRESS.in_trainer and not (run := _run(accelerator)).has_stepped:
         run.has_stepped = True
         if run.more_ranks and accelerator._schedulers:
             warn(
@@ -124,8 +123,7 @@ def backward(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kw
 def _starting_over(earlier: Training) -> None:
     given, folder = settings.given(), Path(str(earlier.folder))
     is_our_restart = bool(only(Found, journal.read([Path(given.journal)])))
-    sound = [each for each in rollback.kept_in(folder) if not policy.objection(each)]
-    if sound and is_our_restart and not given.restart_anyway:
+    if is_our_restart and not given.restart_anyway and rollback.sound(rollback.kept_in(folder)):
         raise ResumeError(
             f"This script has not called load_state, so it would start over. "
             f"{keeper.advice(folder)} To start over, run the same command again."
@@ -141,7 +139,7 @@ def load(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if loop.is_in_trainer():
+    if PROGRESS.in_trainer:
         return original(accelerator, input_dir, *args, **kwargs)
     run = _run(accelerator)
 
@@ -165,7 +163,7 @@ def load(
     run.has_loaded = True
     if run.start is not None:
         if not run.has_stepped:
-            worker.resume_at(run.start.step)
+            PROGRESS.resumed_step = PROGRESS.next_step = run.start.step
         _begin(accelerator, run, run.start.path.parent)
     return output
 
@@ -178,7 +176,7 @@ def save(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if loop.is_in_trainer():
+    if PROGRESS.in_trainer:
         return original(accelerator, output_dir, *args, **kwargs)
     run, project = _run(accelerator), accelerator.project_configuration
     is_named = not project.automatic_checkpoint_naming
@@ -196,7 +194,7 @@ def save(
         output = original(accelerator, output_dir, *args, **kwargs)
     files = [file for file, stamp in _stamps(path).items() if before.get(file) != stamp]
     contents = Contents(
-        step=worker.next_step,
+        step=PROGRESS.next_step,
         global_batch=_global_batch(accelerator),
         topology={"world_size": accelerator.num_processes},
     )
@@ -226,17 +224,17 @@ def _begin(accelerator: Any, run: _Run, folder: Path) -> None:
         run.keeper = keeper.Keeper(folder, accelerator._models, run.start)
     had_begun, run.has_begun = run.has_begun, True
     if accelerator.is_local_main_process and not had_begun:
-        begun = Past.read(folder).beginning(
+        begun = (past := Past.read(folder)).beginning(
             step=run.start.step if run.start else 0,
             checkpoint=str(run.start.path) if run.start else None,
             global_batch=_global_batch(accelerator),
             model_parallel=1,
         )
         worker.note(begun)
-        atexit.register(_end, begun, os.getpid())
+        atexit.register(_end, past, os.getpid())
 
 
-def _end(begun: Training, process: int) -> None:
+def _end(past: Past, process: int) -> None:
     """Nothing tells of such a loop's end but that its script has raised no error."""
-    if os.getpid() == process and not (hasattr(sys, "last_value") or worker.was_stopped):
-        worker.note(journal.Trained(call=begun.call, folder=str(begun.folder)))
+    if os.getpid() == process and not (hasattr(sys, "last_value") or PROGRESS.was_stopped):
+        past.note_end()

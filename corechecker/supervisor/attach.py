@@ -7,29 +7,27 @@ model, such as torchrun or a loader's worker, never loads it.
 import functools
 import importlib
 import os
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from corechecker import supervision
-from corechecker.supervisor import compiled, settings
+from corechecker.intercept.patches import around
+from corechecker.supervisor import settings, worker
 
 
 def imported(module: ModuleType) -> None:
-    """sitecustomize calls this for each module that it watches."""
-    try:
+    """sitecustomize calls this for each module that it watches, which may be of any version."""
+    with worker.giving_up(stop=lambda: None):
         _attach(module)
-    except AttributeError as error:  # another version of the library
-        _ours("worker").give_up(error)
 
 
 def _attach(module: ModuleType) -> None:
     match module.__name__:
         case "torch":
             _require_a_gpu_each()
-            supervision.current = functools.partial(_ours, "worker")
+            supervision.current = functools.partial(_ours, "follower")
             _divert(module.optim.Optimizer, "__init__", "loop", "make_optimizer")
-            compiled.watch_exports(module.export)
+            _divert(module.export, "export", "inference", "export")
             _ours("inference").start()
             for name in "save", "load":  # pickle wants one function under both of its names
                 _divert(module.serialization, name, "own_saves", name)
@@ -38,7 +36,7 @@ def _attach(module: ModuleType) -> None:
             _divert(module.Join, "__enter__", "company", "enter_join")
             _divert(module.Join, "__exit__", "company", "leave_join")
         case "torch._dynamo.eval_frame":
-            compiled.watch_calls(module)
+            _divert(module._TorchDynamoContext, "__init__", "calls", "make_context")
         case "transformers.trainer":
             _divert(module.Trainer, "__init__", "trainer", "make")
             _divert(module.Trainer, "train", "trainer", "train")
@@ -67,13 +65,11 @@ def _ours(module: str) -> Any:
 
 def _divert(owner: object, method: str, module: str, function: str) -> None:
     """Has the method call one of our functions, with the original as the first argument."""
-    original: Callable[..., Any] = getattr(owner, method)
 
-    @functools.wraps(original)
-    def diverted(*args: Any, **kwargs: Any) -> Any:
-        return getattr(_ours(module), function)(original, *args, **kwargs)
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        return getattr(_ours(module), function)(*args, **kwargs)
 
-    setattr(owner, method, diverted)
+    setattr(owner, method, around(ours, getattr(owner, method)))
 
 
 def _require_a_gpu_each() -> None:

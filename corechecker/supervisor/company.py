@@ -4,7 +4,6 @@ A verdict for all ranks is a collective, and a rank that came to it alone would 
 added to a step in which the script has communicated, and never inside DDP's ``join``.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,17 +30,13 @@ def leave_join(leave: Callable[..., Any], join: Any, /, *exception: Any) -> Any:
 def count_messages(patches: Patches) -> None:
     """NCCL counts only collectives, and a pipeline's stage may have none."""
 
-    def counting(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            global _messages
-            _messages += 1
-            return original(*args, **kwargs)
-
-        return counted
+    def counted(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        global _messages
+        _messages += 1
+        return original(*args, **kwargs)
 
     for name in ("send", "recv") if dist.is_available() else ():
-        patches.wrap(dist.ProcessGroup, name, counting)
+        patches.around(dist.ProcessGroup, name, counted)
 
 
 def traffic() -> int | None:

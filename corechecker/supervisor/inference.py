@@ -6,21 +6,20 @@ the process exits. The checks are loaded only once a model is called.
 
 import atexit
 import contextlib
-import functools
 import multiprocessing.util
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from corechecker import identity, torch_private
+from corechecker import identity
 from corechecker.reporting.launchers import GPUS
-from corechecker.supervisor import compiled, settings
+from corechecker.supervisor import calls, settings, worker
 
 if TYPE_CHECKING:
     from corechecker.checker import Checker
@@ -31,7 +30,6 @@ MOST_CALLS = 100_000
 
 class _Watch:
     def __init__(self) -> None:
-        self._is_on, self._compiled_calls = False, 0
         self._is_simulated = identity.SIMULATED_DEVICES in os.environ or os.getenv(GPUS) == "0"
         self._open: tuple[Checker, Models, object] | None = None
         self._inherited: list[object] = []
@@ -43,14 +41,13 @@ class _Watch:
         self._inherited.append(self._open)  # collecting it would give its verdict here too
         self._open, self._is_opening, self._calls = None, False, 0
 
-    def switch(self, on: bool) -> bool:
-        """Returns whether it was on."""
-        was_on, self._is_on = self._is_on, on
-        self._hook(0)
-        if was_on and not on:
-            torch_private.set_global_pre_hook(None)
-            self.close()
-        return was_on
+    def resume(self) -> None:
+        if settings.given().check_evaluation and not worker.PROGRESS.script_protects:
+            calls.listen(self._called)
+
+    def stop(self) -> None:
+        calls.listen(None)
+        self.close()
 
     def close(self) -> bool:
         """Until a model is called again. Returns whether that has brought a finding to light."""
@@ -72,54 +69,21 @@ class _Watch:
 
     def judge(self) -> None:
         """Gives the verdict on all that has run so far."""
-        if (opened := self._open) is None:
-            return
-        from corechecker.supervisor import worker
-
-        self._calls = 0
-        try:
-            with opened[0].inference():
+        if (opened := self._open) is not None:
+            self._calls = 0
+            with worker.giving_up(self.stop), opened[0].inference():
                 pass
-        except Exception as error:
-            if worker.must_raise(error):
-                raise
-            worker.give_up(error)
-            self.switch(False)
 
-    def before_compiled(self, is_export: bool) -> Callable[[], None]:
-        """Compiled code must not meet the hook."""
-        if not self._is_on or self._is_opening:
-            return lambda: None
-        if is_export:
-            (pause := contextlib.ExitStack()).enter_context(paused())
-            return pause.close
-        self._before_forward(None, ())
-        self._hook(+1)
-        return functools.partial(self._hook, -1)
-
-    def _hook(self, compiled_calls: int) -> None:
-        with self._lock:
-            self._compiled_calls += compiled_calls
-            if self._is_on:
-                hook = None if self._compiled_calls else self._before_forward
-                torch_private.set_global_pre_hook(hook)
-
-    def _before_forward(self, module: nn.Module | None, args: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        self._begin(module)
+    def _called(self, module: nn.Module | None) -> None:
+        if self._open is None and self._is_on_a_device(module):
+            with self._lock, worker.giving_up(self.stop):
+                self._open_checker()
+        if self._open is not None and module is not None:
+            self._open[1].add(module)
         self._calls += 1
         is_capturing = torch.cuda.is_current_stream_capturing
         if self._calls >= MOST_CALLS and not (torch.cuda.is_initialized() and is_capturing()):
             self.judge()
-
-    def _begin(self, module: nn.Module | None) -> None:
-        if self._open is None and self._is_on_a_device(module):
-            with self._lock:
-                if self._open is None and not self._is_opening:
-                    self._open_checker()
-        if self._open is not None and module is not None:
-            self._open[1].add(module)
 
     def _is_on_a_device(self, module: nn.Module | None) -> bool:
         """A loader's worker, or a helper on the CPU, is left alone."""
@@ -131,29 +95,21 @@ class _Watch:
         return weight is not None and (weight.is_cuda or (weight.is_cpu and self._is_simulated))
 
     def _open_checker(self) -> None:
+        if self._is_opening or calls.listener != self._called:  # it may have stopped meanwhile
+            return
         self._is_opening = True
         try:
             from corechecker.checker import Checker, open_checker
             from corechecker.options import Options
-            from corechecker.supervisor import models, worker
+            from corechecker.supervisor.models import Models
 
-            if worker.script_protects:
-                self.switch(False)
-            if not self._is_on or open_checker() is not None:  # that of a Trainer's evaluation
-                return
-            if self.close not in worker.yielding:
-                worker.yielding.append(self.close)
-            try:
-                known = models.Models(())
-                checker = Checker(known, Options.of(worker.keywords()))
+            if open_checker() is None:  # or else another thread was quicker
+                checker = Checker(models := Models(()), Options.of(worker.keywords()))
                 (block := checker.inference()).__enter__()  # closing the checker ends it
-                self._open = checker, known, block
+                self._open = checker, models, block
                 # A forked process of multiprocessing's runs these as it ends, and not atexit's.
                 if multiprocessing.parent_process() is not None:
                     multiprocessing.util.Finalize(None, self.at_exit, exitpriority=0)
-            except Exception as error:
-                worker.give_up(error)
-                self.switch(False)
         finally:
             self._is_opening = False
 
@@ -162,25 +118,12 @@ WATCH = _Watch()
 
 
 def start() -> None:
-    compiled.listeners.append(WATCH.before_compiled)
+    worker.yielding.append(WATCH.stop)
     os.register_at_fork(after_in_child=WATCH.forget)
     atexit.register(WATCH.at_exit)  # early, so that it runs after the script's own
     # It warns of global hooks, and ours is gone before any compiled code runs.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-    resume()
-
-
-def resume() -> None:
-    WATCH.switch(settings.given().check_evaluation)
-
-
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    was_on = WATCH.switch(False)
-    try:
-        yield
-    finally:
-        WATCH.switch(was_on)
+    WATCH.resume()
 
 
 def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -188,3 +131,10 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
     if not torch.compiler.is_compiling():
         WATCH.judge()
     return output
+
+
+def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A strict one fails while there is any global hook."""
+    WATCH.close()
+    with calls.unheard():
+        return original(*args, **kwargs)

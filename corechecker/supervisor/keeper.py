@@ -12,6 +12,7 @@ from torch import nn
 
 from corechecker import policy
 from corechecker.distributed import this_rank
+from corechecker.record import markers
 from corechecker.record.checkpoint import Checkpoint
 from corechecker.record.manifest import Contents
 from corechecker.recovery import digests
@@ -65,7 +66,7 @@ class Keeper:
                 digests.write(folder / rollback.ORIGIN, os.fsencode(os.path.relpath(real, folder)))
                 for file in files:
                     rollback.link(file, folder / rollback.SAVED / file.relative_to(path))
-                found = digests.digest_folder(folder, world, but="corechecker-")
+                found = digests.digest_folder(folder, world, but=markers.PREFIX)
                 self._store.seal(folder, contents, record, found, world, adopted=True)
 
     def prune(
@@ -106,12 +107,11 @@ def vouch(path: Path, *stores: Path) -> Checkpoint | None:
 
 
 def advice(store: Path) -> str:
-    for each in rollback.kept_in(store):
-        if not policy.objection(each):
-            is_there = rollback.is_in_place(each)
-            path = rollback.origin(each) if is_there else each.path / rollback.SAVED
-            return f"Resume from {path}, the newest that is not suspect (step {each.step})."
-    return "No other checkpoint of that run will do either."
+    if not (sound := rollback.sound(rollback.kept_in(store))):
+        return "No other checkpoint of that run will do either."
+    kept = sound[0]
+    path = rollback.origin(kept) if rollback.is_in_place(kept) else kept.path / rollback.SAVED
+    return f"Resume from {path}, the newest that is not suspect (step {kept.step})."
 
 
 def _from(store: Path, path: Path) -> Iterator[Checkpoint]:

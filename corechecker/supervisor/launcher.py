@@ -163,10 +163,7 @@ class Launcher:
         """What the job has told since the last look."""
         before = len(self._own)
         for entry in self._tail.take():
-            if (line := journal.encode(entry)) not in self._seen:
-                self._seen.add(line)
-                self._own.append(entry)
-                self._notifier.hear(entry)
+            self._hear(entry)
         for entry in self._pipe.take():
             self._note(entry)
         news = self._own[before:]
@@ -281,13 +278,17 @@ class Launcher:
         return End(status=0, finished=True, outcome="The job finished.")
 
     def _note(self, entry: Entry) -> None:
-        self._own.append(entry)
-        self._seen.add(journal.encode(entry))
         try:
             journal.append(self._journal, entry)
         except OSError as error:
             say(f"{self._journal} could not be written: {error.strerror}.")
-        self._notifier.hear(entry)
+        self._hear(entry)
+
+    def _hear(self, entry: Entry) -> None:
+        if (line := journal.encode(entry)) not in self._seen:
+            self._seen.add(line)
+            self._own.append(entry)
+            self._notifier.hear(entry)
 
     def _tell(self, end: End) -> None:
         entries = [*self._earlier, *self._own]

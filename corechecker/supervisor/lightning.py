@@ -3,41 +3,35 @@
 It serves both ``lightning.pytorch`` and ``pytorch_lightning``, whose classes are distinct.
 """
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from corechecker import policy
-from corechecker.checker import open_checker
 from corechecker.integrations.lightning import CoreCheckerCallback
-from corechecker.record import journal
 from corechecker.record.checkpoint import Checkpoint
 from corechecker.record.manifest import Contents
 from corechecker.recovery.collective import World
-from corechecker.supervisor import keeper, lightning_data, loop, rollback, settings, worker
+from corechecker.supervisor import callbacks, keeper, lightning_data, rollback, worker
 from corechecker.supervisor.succession import Past, warn
 
 
-class _Choice(NamedTuple):
+@dataclasses.dataclass
+class _Fit:
+    """One call of ``fit`` that can be resumed. It holds no reference to its Trainer."""
+
     past: Past
     path: Any
     """What Lightning is to load."""
 
     kept: Checkpoint | None
-    named: bool
-
-
-class _Fit:
-    """One call of ``fit``. It holds no reference to its Trainer."""
-
-    def __init__(self) -> None:
-        self.choice: _Choice | None = None
-        self.keeper: keeper.Keeper | None = None
-        self.begun: journal.Training | None = None
-        self.global_batch: int | None = None
-        self.has_started = self.must_seek = False
+    named: bool = False
+    keeper: "keeper.Keeper | None" = None
+    global_batch: int | None = None
+    has_begun = must_seek = False
 
 
 _fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()
@@ -46,31 +40,15 @@ _fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()
 
 def fit(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps what ``fit`` runs in each rank's process, however the strategy starts those."""
-    ours = CoreCheckerCallback(
-        check_evaluation=settings.given().check_evaluation, **worker.keywords()
-    )
-    worker.make_lenient(ours, ours._run.close)
-
-    def make_way() -> None:
-        if ours in trainer.callbacks:
-            trainer.callbacks.remove(ours)
-        if ours.checker is not None:
-            ours.checker.close()
-
-    with loop.standing_aside(make_way):
-        if not (open_checker() or any(isinstance(c, type(ours)) for c in trainer.callbacks)):
-            trainer.callbacks.append(ours)
-        run = _fits[trainer] = _Fit()
-        try:
-            output = original(trainer, *args, **kwargs)
-        finally:
-            make_way()
-    del _fits[trainer]
-    if run.keeper is not None:
-        run.keeper.prune(final=True)
-        run.keeper.stop()
-    if run.begun is not None:
-        worker.note(journal.Trained(call=run.begun.call, folder=str(run.begun.folder)))
+    _fits.pop(trainer, None)
+    with callbacks.added(trainer, CoreCheckerCallback):
+        output = original(trainer, *args, **kwargs)
+    if run := _fits.pop(trainer, None):
+        if run.keeper is not None:
+            run.keeper.prune(final=True)
+            run.keeper.stop()
+        if run.has_begun:
+            run.past.note_end()
     return output
 
 
@@ -84,14 +62,12 @@ def restore(
 ) -> None:
     """By now the ranks have met, and ``ModelCheckpoint`` knows its folder."""
     trainer, path = connector.trainer, checkpoint_path
-    run = _fits.get(trainer) if trainer.state.fn == "fit" else None
-    if run is not None and not run.has_started:
-        run.has_started = True
+    if trainer.state.fn == "fit" and trainer not in _fits:
         if (folder := _folder(trainer)) is not None:
-            run.choice = World().on_rank0(lambda: _choose(folder, path))
-            path = run.choice.path
+            run = _fits[trainer] = World().on_rank0(lambda: _choose(folder, path))
+            path = run.path
             if trainer.is_global_zero:
-                run.keeper = keeper.Keeper(folder, [trainer.lightning_module], run.choice.kept)
+                run.keeper = keeper.Keeper(folder, [trainer.lightning_module], run.kept)
         elif path:
             World().on_rank0(lambda: keeper.vouch(Path(path)))
     original(connector, path, *args, **kwargs)
@@ -102,36 +78,30 @@ def set_up_data(original: Callable[..., None], fit_loop: Any, /) -> None:
     original(fit_loop)
     trainer = fit_loop.trainer
     run = _fits.get(trainer)
-    if run is None or run.choice is None or run.global_batch or fit_loop._combined_loader is None:
-        return
-    past, _, kept, _ = run.choice
-    if past.goes_on and kept:
-        lightning_data.keep_batch(trainer, kept.contents.global_batch, past.call)
-    elif past.mine and past.had_finding:
-        lightning_data.keep_batch(trainer, past.mine[-1].global_batch, past.call)
-    run.global_batch = lightning_data.global_batch(trainer)
+    if run and not run.global_batch and fit_loop._combined_loader is not None:
+        lightning_data.keep_batch(trainer, run.past.global_batch(run.kept))
+        run.global_batch = lightning_data.global_batch(trainer)
 
 
 def reset(original: Callable[..., None], fit_loop: Any, /) -> None:
     """The checkpoint is loaded, and the first epoch is about to begin."""
     trainer = fit_loop.trainer
-    if (run := _fits.get(trainer)) and run.choice and run.global_batch and not run.begun:
-        past, path, kept, named = run.choice
+    if (run := _fits.get(trainer)) and run.global_batch and not run.has_begun:
+        run.has_begun = True
         begun = World().on_rank0(
-            lambda: past.beginning(
-                named=named,
+            lambda: run.past.beginning(
+                named=run.named,
                 step=trainer.global_step,
-                checkpoint=_name(path, kept),
+                checkpoint=_name(run.path, run.kept),
                 global_batch=run.global_batch,
                 model_parallel=1,
             )
         )
         if lightning_data.can_accumulate(trainer) or trainer.world_size == 1:
             worker.note(begun)  # which shows that the script can be restarted
-        run.begun = begun
-        if past.goes_on and kept:
+        if run.past.goes_on and run.kept:
             run.must_seek = True
-            lightning_data.take_up(trainer, kept.contents)
+            lightning_data.take_up(trainer, run.kept.contents)
     original(fit_loop)
 
 
@@ -186,22 +156,15 @@ def _folder(trainer: Any) -> Path | None:
     return None
 
 
-def _choose(folder: Path, wanted: Any) -> _Choice:
+def _choose(folder: Path, wanted: Any) -> _Fit:
     past = Past.read(folder)
     kept = keeper.vouch(Path(wanted), folder) if wanted else None
-    # A script that always names the same start has not changed its mind since.
-    is_the_start = bool(past.mine) and past.mine[0].checkpoint == _name(wanted, kept)
-    if wanted and not is_the_start:
-        return _Choice(past, wanted, kept, named=True)
-    if not past.goes_on:
-        past.warn_of_other_folders()
-        return _Choice(past, wanted, None, named=False)
-    if (chosen := past.newest(World.alone()).chosen) is not None:
+    if past.is_new(_name(wanted, kept)):
+        return _Fit(past, wanted, kept, named=True)
+    if chosen := past.take_up(World.alone(), is_named=bool(wanted)):
         warn(f"corechecker resumes at step {chosen.step} (trust: {policy.trust(chosen)}).")
-        return _Choice(past, str(chosen.path / rollback.SAVED), chosen, named=False)
-    if not wanted:
-        warn(f"corechecker run starts from scratch: no checkpoint in {folder} can be trusted.")
-    return _Choice(past, wanted, kept, named=False)
+        return _Fit(past, str(chosen.path / rollback.SAVED), chosen)
+    return _Fit(past, wanted, kept)
 
 
 def _name(path: Any, kept: Checkpoint | None) -> str | None:

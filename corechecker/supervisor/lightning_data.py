@@ -6,10 +6,9 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from corechecker.record import journal
 from corechecker.record.manifest import Contents
 from corechecker.recovery.errors import ResumeError
-from corechecker.supervisor import worker
+from corechecker.supervisor import follower
 from corechecker.supervisor.succession import warn, warn_of_samples
 
 
@@ -23,7 +22,7 @@ def can_accumulate(trainer: Any) -> bool:
     return bool(trainer.lightning_module.automatic_optimization) and not is_scheduled
 
 
-def keep_batch(trainer: Any, wanted: int | None, call: int) -> None:
+def keep_batch(trainer: Any, wanted: int | None) -> None:
     """By the accumulation alone, which works with any loader."""
     if wanted is None or wanted == global_batch(trainer):
         return
@@ -31,8 +30,7 @@ def keep_batch(trainer: Any, wanted: int | None, call: int) -> None:
     accumulation, spare = divmod(wanted, micro_batch * trainer.world_size)
     if spare or not can_accumulate(trainer):
         if spare and wanted % micro_batch == 0:
-            batches = wanted // micro_batch
-            worker.note(journal.Misfit(call=call, global_batch=batches, model_parallel=1))
+            follower.misfit(wanted // micro_batch, model_parallel=1)
         raise ResumeError(
             f"This job was trained with a global batch of {wanted}. Accumulation cannot give that "
             f"with a batch of {micro_batch} on {trainer.world_size} ranks. Change the batch size."

@@ -6,11 +6,10 @@ forward hook is gone from the first pass with gradients on, so those modules nev
 
 import atexit
 import contextlib
-import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,11 +20,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from corechecker import torch_private
 from corechecker.checker import Checker, begin_step, drop_step, end_step, evaluating, open_checker
 from corechecker.errors import CheckError, CorruptionError, NothingToCheckError
-from corechecker.intercept.patches import Patches
+from corechecker.intercept.patches import Patches, around
 from corechecker.options import Options
 from corechecker.reporting.messages import LOG
-from corechecker.supervisor import company, compiled, inference, worker
+from corechecker.supervisor import calls, company, inference, worker
 from corechecker.supervisor.models import Models
+from corechecker.supervisor.worker import PROGRESS
 
 MOST_CALLS = 100_000
 """After this many calls of modules with no gradients, they are judged as inference."""
@@ -37,25 +37,24 @@ class _Loop:
         self._hooks: contextlib.ExitStack | None = None
         self._checker: Checker | None = None
         self._models: Models | None = None
-        self._waiting = self._was_idle = self._updated_in_backward = self._is_in_step = False
+        self._was_idle = self._updated_in_backward = self._is_in_step = False
         self._has_backward, self._calls = False, 0
         self._thread: int | None = None  # that of the latest optimizer or update
         self._traffic: int | None = None  # as the step's first pass with gradients began
         self._was_alone, self._own_verdict = False, contextlib.ExitStack()
-        self.in_trainer = False
 
     def add(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
         self._thread = threading.get_ident()
-        if self._hooks is not None or self.in_trainer or worker.script_protects:
+        if self._hooks is not None or PROGRESS.in_trainer or PROGRESS.script_protects:
             return
-        inference.WATCH.switch(False)
+        inference.WATCH.stop()
         self._hooks = hooks = contextlib.ExitStack()
         outside: Callable[..., Any] = torch.compiler.disable
         hooks.enter_context(register_optimizer_step_pre_hook(outside(self._before_update)))
         patches = hooks.enter_context(Patches())
-        patches.wrap(torch.autograd, "backward", self._around_backward)
-        patches.wrap(torch.amp.GradScaler, "step", self._around_scaler)
+        patches.around(torch.autograd, "backward", self._backward)
+        patches.around(torch.amp.GradScaler, "step", self._scaled_update)
         company.count_messages(patches)
         self._wait(True)
 
@@ -78,15 +77,11 @@ class _Loop:
         self.stop()
 
     def _wait(self, waiting: bool) -> None:
-        waiting &= self._hooks is not None
-        if waiting != self._waiting:
-            self._waiting = waiting
-            torch_private.set_global_pre_hook(self._before_forward if waiting else None)
+        if self._hooks is not None:
+            calls.listen(self._called if waiting else None)
 
-    def _before_forward(self, module: nn.Module, args: object) -> None:
-        if torch.compiler.is_compiling() or torch_private.in_backward():
-            return
-        if self._may_feed_an_update():
+    def _called(self, module: nn.Module | None) -> None:
+        if not torch_private.in_backward() and self._may_feed_an_update():
             self._begin(module)
             self._wait(not torch.is_grad_enabled())
 
@@ -99,36 +94,20 @@ class _Loop:
             return False
         return torch.is_grad_enabled() or threading.get_ident() == self._thread
 
-    def before_compiled(self, is_export: bool) -> Callable[[], None]:
-        if not self._waiting:
-            return lambda: None
-        if self._may_feed_an_update() and not is_export:
+    def _backward(
+        self, backward: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        # Two models may both run forward before the first of them is updated.
+        if calls.listener and self._checker is not None and _reaches_a_matrix(tensors):
             self._begin()
-            if torch.is_grad_enabled():
-                return lambda: None
-        self._wait(False)
-        return functools.partial(self._wait, True)
+        self._has_backward = True
+        backward(tensors, *args, **kwargs)
+        if self._updated_in_backward and not torch_private.in_backward():
+            self._end()
 
-    def _around_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(backward)
-        def checked(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            # Two models may both run forward before the first of them is updated.
-            if self._waiting and self._checker is not None and _reaches_a_matrix(tensors):
-                self._begin()
-            self._has_backward = True
-            backward(tensors, *args, **kwargs)
-            if self._updated_in_backward and not torch_private.in_backward():
-                self._end()
-
-        return checked
-
-    def _around_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(step)
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            self._end()  # if it skips the update, no optimizer tells us
-            return step(*args, **kwargs)
-
-        return checked
+    def _scaled_update(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._end()  # if it skips the update, no optimizer tells us
+        return step(*args, **kwargs)
 
     def _before_update(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -142,17 +121,13 @@ class _Loop:
         if self._has_backward:  # SAM updates with those gradients before it calls its closure
             self._end()
         if "closure" in kwargs:
-            return args, kwargs | {"closure": self._around_closure(kwargs["closure"])}
-        return (args[0], self._around_closure(args[1]), *args[2:]), kwargs
+            return args, kwargs | {"closure": around(self._closure, kwargs["closure"])}
+        return (args[0], around(self._closure, args[1]), *args[2:]), kwargs
 
-    def _around_closure(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(closure)
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            loss = closure(*args, **kwargs)
-            self._end()
-            return loss
-
-        return checked
+    def _closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        self._end()
+        return loss
 
     def _trained(self) -> set[int]:
         groups = (g for each in self._optimizers for g in getattr(each, "param_groups", ()))
@@ -160,10 +135,10 @@ class _Loop:
 
     def _begin(self, module: nn.Module | None = None) -> None:
         self._wait(False)
-        try:
+        with worker.giving_up(self.stop):
             if self._checker is None or self._models is None:
                 self._models, options = Models(self._trained()), Options.of(worker.keywords())
-                self._checker = Checker(self._models, options, first_step=worker.resumed_step)
+                self._checker = Checker(self._models, options, first_step=PROGRESS.resumed_step)
             if module is not None:
                 self._models.add(module)
             self._has_backward, self._calls = False, self._calls + 1
@@ -176,9 +151,6 @@ class _Loop:
                     self._was_alone = False
                     self._own_verdict.enter_context(evaluating(self._checker, together=False))
             self._is_in_step = True
-        except Exception as error:
-            worker.give_up(error)
-            self.stop()
 
     def _end(self) -> None:
         self._updated_in_backward = self._has_backward = False
@@ -186,23 +158,21 @@ class _Loop:
         if self._checker is None:
             return
         was_in_step, self._is_in_step = self._is_in_step, False
-        try:
-            self._own_verdict.close()
-            if was_in_step and company.is_alone(self._traffic):
-                self._was_alone = True
-                drop_step(self._checker, may_raise=True)
-            end_step(self._checker)
-        except Exception as error:
-            if worker.must_raise(error):
-                raise
-            if not isinstance(error, NothingToCheckError):
-                worker.give_up(error)
-                self.stop()
-            elif not self._was_idle:
-                self._was_idle = True
-                LOG.warning("corechecker: %s The job goes on.", error)
-        finally:
-            self._wait(True)
+        with worker.giving_up(self.stop):
+            try:
+                self._own_verdict.close()
+                if was_in_step and company.is_alone(self._traffic):
+                    self._was_alone = True
+                    drop_step(self._checker, may_raise=True)
+                end_step(self._checker)
+            except NothingToCheckError as error:
+                if worker.must_raise(error):
+                    raise
+                if not self._was_idle:
+                    self._was_idle = True
+                    LOG.warning("corechecker: %s The job goes on.", error)
+            finally:
+                self._wait(True)
 
 
 def _reaches_a_matrix(tensors: Any) -> bool:
@@ -219,34 +189,13 @@ def _reaches_a_matrix(tensors: Any) -> bool:
     return False
 
 
-_LOOP = _Loop()
-worker.yielding.append(_LOOP.stop)
-compiled.listeners.append(_LOOP.before_compiled)
-atexit.register(_LOOP.stop)
-os.register_at_fork(after_in_child=_LOOP.forget)
+LOOP = _Loop()
+worker.yielding.append(LOOP.stop)
+atexit.register(LOOP.stop)
+os.register_at_fork(after_in_child=LOOP.forget)
 
 
 def make_optimizer(make: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
     """A process that makes an optimizer is one that trains."""
     make(optimizer, *args, **kwargs)
-    _LOOP.add(optimizer)
-
-
-@contextlib.contextmanager
-def standing_aside(make_way: Callable[[], None]) -> Iterator[None]:
-    """While a trainer runs. ``make_way`` takes our callback off it, for the script's checker."""
-    _LOOP.stop()
-    inference.WATCH.switch(False)
-    before, _LOOP.in_trainer = _LOOP.in_trainer, True
-    worker.yielding.append(make_way)
-    try:
-        yield
-    finally:
-        worker.yielding.remove(make_way)
-        _LOOP.in_trainer = before
-        if not (before or worker.script_protects):
-            inference.resume()
-
-
-def is_in_trainer() -> bool:
-    return _LOOP.in_trainer
+    LOOP.add(optimizer)

@@ -67,31 +67,25 @@ class Notifier:
         if prometheus_dir is not None:
             self._receivers["--prometheus-dir"] = _metrics(prometheus_dir)
 
-    def hear(self, *entries: Entry) -> None:
+    def hear(self, entry: Entry) -> None:
         """Takes each entry of this launcher's journal, in order. An End waits for the receivers."""
-        for entry in entries:
-            match entry:
-                case Found():  # every rank says so
-                    key = entry.device, entry.stops, *entry.sms
-                    if self._found.setdefault(key, entry) is entry:
-                        self._has_found = True
-                        then = (
-                            "The job is stopped." if entry.stops else "The job goes on, in doubt."
-                        )
-                        self._send("finding", f"{restarts.describe(entry)} {then}", [entry])
-                case Attempt():
-                    if found := [each for each in self._found.values() if each.stops]:
-                        gpus = f" on {count(len(entry.gpus), 'GPU')}" * bool(entry.gpus)
-                        why = f"after corruption in step {found[0].step}"
-                        self._send("restart", f"The job is restarted{gpus}, {why}.", found)
-                    self._found, self._planted = {}, entry.planted
-                case End():
-                    is_ours = self._has_found or entry.status == os.EX_TEMPFAIL
-                    if is_ours and not entry.finished:
-                        text = f"The job is given up, with exit status {entry.status}."
-                        found = list(self._found.values())
-                        self._send("given_up", f"{text} {entry.outcome}", found, entry.status)
-                    self._wait()
+        match entry:
+            case Found():  # every rank says so
+                if self._found.setdefault((entry.device, entry.stops, *entry.sms), entry) is entry:
+                    self._has_found = True
+                    then = "The job is stopped." if entry.stops else "The job goes on, in doubt."
+                    self._send("finding", f"{restarts.describe(entry)} {then}", [entry])
+            case Attempt():
+                if found := [each for each in self._found.values() if each.stops]:
+                    gpus = f" on {count(len(entry.gpus), 'GPU')}" * bool(entry.gpus)
+                    why = f"after corruption in step {found[0].step}"
+                    self._send("restart", f"The job is restarted{gpus}, {why}.", found)
+                self._found, self._planted = {}, entry.planted
+            case End():
+                if (self._has_found or entry.status == os.EX_TEMPFAIL) and not entry.finished:
+                    text = f"The job is given up, with exit status {entry.status}. {entry.outcome}"
+                    self._send("given_up", text, list(self._found.values()), entry.status)
+                self._wait()
 
     def _send(
         self, event: str, text: str, found: Sequence[Found], status: int | None = None
@@ -223,18 +217,3 @@ def _metrics(folder: str) -> Callable[[Notice], None]:
             "node_exporter's textfile collector."
         ) from error
     return receive
-
-
-@functools.cache
-def export_from_job(folder: str) -> object:
-    """In a process of the job, which goes on if that fails. The cache keeps the registry alive."""
-    try:
-        from prometheus_client import CollectorRegistry
-
-        from corechecker.integrations.prometheus import export_metrics
-
-        export_metrics(registry=(registry := CollectorRegistry()), textfile_dir=folder)
-    except (ImportError, ValueError) as error:
-        messages.LOG.warning("corechecker run: this rank writes no metrics: %s", error)
-        return None
-    return registry

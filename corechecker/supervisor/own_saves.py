@@ -9,61 +9,52 @@ import io
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from corechecker.supervisor import settings
-
-if TYPE_CHECKING:  # a process that only loads a file has no need of the checks
-    from corechecker.runtime.verdict import Verdict
+from corechecker.supervisor.worker import PROGRESS
 
 _MARKS = "suspect-files"
 
-
-class _Saves:
-    def __init__(self) -> None:
-        self.has_manifests = False
-        """The script's checkpoints have, and those say more."""
-
-        self._next_step: int | None = None
-        self._has_stopped = False
-        self._at_risk: list[tuple[int, Path]] = []  # the step that followed the save, and its mark
-
-    def step_ended(self, verdict: "Verdict") -> None:
-        from corechecker import policy
-
-        stops = verdict.stops and bool(verdict.findings)
-        clean = verdict.report.last_clean_step if stops else verdict.settled_step
-        if stops or verdict.vouches:
-            self._at_risk = [each for each in self._at_risk if policy.is_in_doubt(each[0], clean)]
-        if not verdict.inference:
-            self._next_step = verdict.step + 1
-        self._has_stopped = stops or (self._has_stopped and verdict.inference)
-        self._mark()
-
-    def saved(self, file: Any) -> None:
-        if self._next_step is not None and not self.has_manifests and (mark := _mark_of(file)):
-            self._at_risk.append((self._next_step, mark))
-            self._mark()
-
-    def require_sound(self, file: Any) -> None:
-        if not self._has_stopped and (mark := _mark_of(file)) and os.path.exists(mark):
-            from corechecker.recovery.errors import ResumeError
-
-            raise ResumeError(
-                f"{getattr(file, 'name', file)} is refused: it was saved in the steps that a "
-                f"finding has put in doubt. Move it away, so that the script takes an older one. "
-                f"To load it all the same, delete {mark}."
-            )
-
-    def _mark(self) -> None:
-        while self._has_stopped and self._at_risk:
-            mark = self._at_risk.pop()[1]
-            with contextlib.suppress(OSError):  # the launcher tells of a full disk
-                mark.parent.mkdir(exist_ok=True)
-                mark.touch()
+_at_risk: list[tuple[int, Path]] = []
+"""The step that followed each save, and its mark."""
 
 
-SAVES = _Saves()
+def save(original: Callable[..., None], /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    """Where the script's checkpoints have manifests, those say more."""
+    original(obj, f, *args, **kwargs)
+    has_stepped = PROGRESS.next_step > PROGRESS.resumed_step
+    if has_stepped and not PROGRESS.has_manifests and (mark := _mark_of(f)):
+        _at_risk.append((PROGRESS.next_step, mark))
+        _mark_if_stopped()
+
+
+def load(original: Callable[..., Any], /, f: Any, *args: Any, **kwargs: Any) -> Any:
+    if not PROGRESS.was_stopped and (mark := _mark_of(f)) and os.path.exists(mark):
+        from corechecker.recovery.errors import ResumeError
+
+        raise ResumeError(
+            f"{getattr(f, 'name', f)} is refused: it was saved in the steps that a finding has put "
+            "in doubt. Move it away, so that the script takes an older one. To load it all the "
+            f"same, delete {mark}."
+        )
+    return original(f, *args, **kwargs)
+
+
+def judge(last_clean_step: int | None) -> None:
+    """After a step that is clean, or has stopped the job."""
+    from corechecker import policy  # a process that only loads a file has no need of it
+
+    _at_risk[:] = [each for each in _at_risk if policy.is_in_doubt(each[0], last_clean_step)]
+    _mark_if_stopped()
+
+
+def _mark_if_stopped() -> None:
+    while PROGRESS.was_stopped and _at_risk:
+        mark = _at_risk.pop()[1]
+        with contextlib.suppress(OSError):  # the launcher tells of a full disk
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
 
 
 def _mark_of(file: Any) -> Path | None:
@@ -77,13 +68,3 @@ def _mark_of(file: Any) -> Path | None:
             return None
         return Path(settings.given().run_dir, _MARKS, f"{status.st_size}-{status.st_mtime_ns}")
     return None
-
-
-def save(original: Callable[..., None], /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    original(obj, f, *args, **kwargs)
-    SAVES.saved(f)
-
-
-def load(original: Callable[..., Any], /, f: Any, *args: Any, **kwargs: Any) -> Any:
-    SAVES.require_sound(f)
-    return original(f, *args, **kwargs)

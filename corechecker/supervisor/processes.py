@@ -10,8 +10,6 @@ from typing import IO
 
 from corechecker.supervisor import reaper
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-
 
 class Runner:
     """It takes over this process's signals."""
@@ -22,7 +20,7 @@ class Runner:
 
         self._orders: int | None = None
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, every status reads 0
-        for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2):
+        for number in (*reaper.ENDING, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._pass_on)
 
@@ -59,7 +57,7 @@ class Runner:
             os.close(theirs)
 
     def _pass_on(self, number: int, frame: object) -> None:
-        if number in _ENDING:
+        if number in reaper.ENDING:
             self.interrupted = signal.Signals(number)
         self._order(number)
 

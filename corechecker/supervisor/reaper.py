@@ -37,7 +37,7 @@ PATIENCE = 40.0
 _PR_SET_CHILD_SUBREAPER = 36
 _TO_THE_GROUP = 128  # added to an order
 _FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
-_ENDING = (*_FROM_A_TERMINAL, signal.SIGTERM)
+ENDING = (*_FROM_A_TERMINAL, signal.SIGTERM)
 
 
 def main(orders: int, command: list[str]) -> int:
@@ -123,12 +123,12 @@ def _reap(orders: int, command: list[str], group: int, mask: Iterable[int]) -> i
             for process in () if to_group and is_shared and not to_all else reached:
                 with contextlib.suppress(OSError):
                     os.kill(process, number)
-            told |= reached if number in _ENDING else set()
-        elif number in _ENDING and to_group and is_shared and number not in heard:
+            told |= reached if number in ENDING else set()
+        elif number in ENDING and to_group and is_shared and number not in heard:
             told |= _members(group) | {0}  # the shell died of it before we heard
-        elif number in _ENDING:
+        elif number in ENDING:
             term_at = 0
-        heard.update({number}.intersection(_ENDING))
+        heard.update({number}.intersection(ENDING))
 
 
 def _members(group: int) -> set[int]:

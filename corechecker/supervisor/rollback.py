@@ -44,6 +44,10 @@ def kept_in(store: Path) -> list[Checkpoint]:
     return sorted(found, key=_saved_at, reverse=True)
 
 
+def sound(kept: Iterable[Checkpoint]) -> list[Checkpoint]:
+    return [each for each in kept if each.manifest and not policy.objection(each)]
+
+
 def origin(kept: Checkpoint) -> Path:
     """Raises OSError."""
     return Path(os.path.normpath(kept.path / os.fsdecode((kept.path / ORIGIN).read_bytes())))
@@ -108,7 +112,7 @@ def _roll_back(kept: Sequence[Checkpoint]) -> Iterator[str]:
                 shutil.move(origin(each), each.path / MOVED)
             yield f"{origin(each)} is suspect, and was moved to {each.path / MOVED}."
     # With none, a save may yet have been killed after it had removed the one before.
-    for each in _sound(kept if suspect else kept[:1]):
+    for each in sound(kept if suspect else kept[:1]):
         if not origin(each).exists():
             for ours, theirs in pairs(each):
                 link(ours, theirs)
@@ -123,10 +127,6 @@ def _is_only_a_checkpoint(kept: Checkpoint) -> bool:
     saved = {theirs for _, theirs in pairs(kept)}
     others = [p for p in path.rglob("*") if p.is_file() and p not in saved]
     return is_numbered(path) or all(each.name.startswith("random_states_") for each in others)
-
-
-def _sound(kept: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
-    return (each for each in kept if each.manifest and not policy.objection(each))
 
 
 def _saved_at(kept: Checkpoint) -> float:

@@ -19,7 +19,7 @@ from corechecker.recovery import selection
 from corechecker.recovery.collective import World
 from corechecker.recovery.errors import ResumeError
 from corechecker.reporting.messages import LOG
-from corechecker.supervisor import settings
+from corechecker.supervisor import settings, worker
 from corechecker.text import printable
 
 SCRIPT = f"{zlib.crc32(os.fsencode(' '.join(sys.argv))):08x}"
@@ -54,6 +54,32 @@ class Past:
     def had_finding(self) -> bool:
         return any(only(Found, self.job)) or settings.given().resume
 
+    def is_new(self, name: str | None) -> bool:
+        """Of a checkpoint that the script names. If it always names that, its mind is the same."""
+        return name is not None and not (self.mine and self.mine[0].checkpoint == name)
+
+    def take_up(self, world: World, *, is_named: bool) -> Checkpoint | None:
+        """What it goes on from, if that is not the start that the script names, or scratch."""
+        if self.goes_on:
+            chosen = self.newest(world)
+            if chosen is None and not is_named:
+                why = f"no checkpoint in {self.folder} can be trusted"
+                warn(f"corechecker run starts from scratch: {why}.")
+            return chosen
+        ours = {each.folder for each in journal.loops(self.own)}
+        if any(each.folder not in ours for each in journal.loops(self.job)):
+            warn(
+                f"corechecker run starts from scratch in {self.folder}. The unfinished job in "
+                f"{settings.given().run_dir} has other folders."
+            )
+        return None
+
+    def global_batch(self, start: Checkpoint | None) -> int | None:
+        """The one to keep. With no start or finding, the user may have mended one that failed."""
+        if self.goes_on and start:
+            return start.contents.global_batch
+        return self.mine[-1].global_batch if self.mine and self.had_finding else None
+
     def beginning(self, **fields: Any) -> Training:
         """The entry for this run of it."""
         found = selection.candidates(self.folder, None)
@@ -61,7 +87,10 @@ class Past:
         folder = str(self.folder)
         return Training(call=self.call, folder=folder, after=after, script=SCRIPT, **fields)
 
-    def newest(self, world: World) -> selection.Choice:
+    def note_end(self) -> None:
+        worker.note(journal.Trained(call=self.call, folder=str(self.folder)))
+
+    def newest(self, world: World) -> Checkpoint | None:
         """Of its checkpoints that can be trusted. With no earlier run, of all in the folder."""
         choice = selection.choose(world.on_rank0(self._saved), world)
         for path, why in choice.reasons().items():
@@ -76,15 +105,7 @@ class Past:
             raise ResumeError(
                 f"Starting afresh could lose a good checkpoint: {unreadable[0].flaw}."
             )
-        return choice
-
-    def warn_of_other_folders(self) -> None:
-        ours = {each.folder for each in journal.loops(self.own)}
-        if any(each.folder not in ours for each in journal.loops(self.job)):
-            warn(
-                f"corechecker run starts from scratch in {self.folder}. The unfinished job in "
-                f"{settings.given().run_dir} has other folders."
-            )
+        return choice.chosen
 
     def _saved(self) -> list[Checkpoint]:
         """Its checkpoints and what it began from, newest first. A folder may hold others."""
@@ -119,12 +140,12 @@ def warn_of_samples(why: str) -> None:
 def without_earlier_workers(own: Sequence[Entry]) -> Sequence[Entry]:
     """torchrun restarts its workers by itself, as when a node joins. Theirs is another attempt."""
     with contextlib.suppress(psutil.Error):
-        worker, parent = psutil.Process(), psutil.Process(os.getppid())
+        this, parent = psutil.Process(), psutil.Process(os.getppid())
         if _ELASTIC in os.environ and _ELASTIC not in parent.environ():
             return [
                 e
                 for e in own
-                if not parent.create_time() < e.time < worker.create_time()
+                if not parent.create_time() < e.time < this.create_time()
                 or isinstance(e, journal.Attempt)
             ]
     return own

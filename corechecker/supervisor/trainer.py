@@ -10,14 +10,13 @@ from corechecker import policy
 from corechecker.checker import open_checker
 from corechecker.hf_patches import CoreCheckerCallback, evaluation
 from corechecker.options import Options
-from corechecker.record import journal
 from corechecker.record.checkpoint import Checkpoint
 from corechecker.record.journal import Training
 from corechecker.recovery import fit, selection
 from corechecker.recovery.collective import World
 from corechecker.recovery.errors import ResumeError
 from corechecker.recovery.inspection import discovery
-from corechecker.supervisor import inference, loop, settings, trainer_data, worker
+from corechecker.supervisor import callbacks, calls, inference, settings, trainer_data, worker
 from corechecker.supervisor.succession import Past, warn
 
 _loops: weakref.WeakKeyDictionary[Any, tuple[Past, bool]] = weakref.WeakKeyDictionary()
@@ -32,33 +31,16 @@ def make(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: A
 
 
 def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    ours = CoreCheckerCallback(
-        check_evaluation=settings.given().check_evaluation, **worker.keywords()
-    )
-    worker.make_lenient(ours, ours._run.close, ResumeError)
-
-    def make_way() -> None:
-        if trainer.pop_callback(ours) and ours.checker is not None:
-            ours.checker.close()
-            ours.on_train_end()
-
-    def noted(resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    def noted(path: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer not in _loops:
-            return original(trainer, resume_from_checkpoint, *args, **kwargs)
-        worker.note(begun := World().on_rank0(lambda: _describe(trainer, resume_from_checkpoint)))
-        output = original(trainer, resume_from_checkpoint, *args, **kwargs)
-        worker.note(journal.Trained(call=begun.call, folder=str(begun.folder)))
+            return original(trainer, path, *args, **kwargs)
+        worker.note(World().on_rank0(lambda: _describe(trainer, path)))
+        output = original(trainer, path, *args, **kwargs)
+        _loops[trainer][0].note_end()
         return output
 
-    with loop.standing_aside(make_way):
-        if not (open_checker() or _has_callback(trainer)):
-            trainer.add_callback(ours)
-        try:
-            return _resuming(noted, trainer, *args, **kwargs)
-        finally:
-            trainer.pop_callback(ours)
-            if ours.checker is not None:
-                ours.checker.close()  # after an exception, no callback is called
+    with callbacks.added(trainer.callback_handler, CoreCheckerCallback, ResumeError):
+        return _resuming(noted, trainer, *args, **kwargs)
 
 
 def evaluate(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +48,7 @@ def evaluate(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs
     inference.WATCH.close()
     if open_checker() or _has_callback(trainer) or not settings.given().check_evaluation:
         return original(trainer, *args, **kwargs)
-    with inference.paused(), evaluation.outside_training(trainer, Options.of(worker.keywords())):
+    with calls.unheard(), evaluation.outside_training(trainer, Options.of(worker.keywords())):
         return original(trainer, *args, **kwargs)
 
 
@@ -128,32 +110,23 @@ def _choose(trainer: Any, wanted: Any) -> Any:
     """What to resume from, in place of the script's own ``resume_from_checkpoint``."""
     folder, world = _folder(trainer), World()
     past = world.on_rank0(lambda: Past.read(folder))
-    named = None if not wanted or wanted is True else Path(wanted).absolute()
-    # A script that always names the same start has not changed its mind since.
-    is_new_name = bool(named) and not (past.mine and past.mine[0].checkpoint == str(named))
-    if named and is_new_name:
-        start, is_latest = world.on_rank0(lambda: _look_at(named, folder))
+    start, name = None, None if not wanted or wanted is True else str(Path(wanted).absolute())
+    if past.is_new(name):
+        start, is_latest = world.on_rank0(lambda: _look_at(Path(wanted).absolute(), folder))
         # Many scripts name whichever is the newest, and a finding has just put that in doubt.
-        if not (past.had_finding and is_latest and start and policy.objection(start)):
-            _loops[trainer] = past, True
-            if past.goes_on and start:
-                _keep_batch(trainer, start.contents.global_batch)
-            return wanted
-    _loops[trainer] = past, False
-    if not past.goes_on and (wanted is not True or "train" in vars(trainer)):
-        if not wanted:
-            past.warn_of_other_folders()
-        return wanted
-    if (chosen := past.newest(world).chosen) is not None:
-        if past.goes_on:
-            _keep_batch(trainer, chosen.contents.global_batch)
-        return str(chosen.path)
-    if not past.goes_on or not (is_new_name or named is None):  # then the callback refuses it
-        return wanted
-    if past.mine and past.had_finding:  # or else the user may have mended a batch that did not fit
-        _keep_batch(trainer, past.mine[-1].global_batch)
-    warn(f"corechecker run starts from scratch: no checkpoint in {folder} can be trusted.")
-    return None
+        if past.goes_on and past.had_finding and is_latest and start and policy.objection(start):
+            name = None
+    is_chosen = past.is_new(name)
+    _loops[trainer] = past, is_chosen
+    if wanted is True and not past.goes_on:
+        # The script's own callback chooses by its options. Ours is added too late for that.
+        start = None if "train" in vars(trainer) else past.newest(world)
+        return str(start.path) if start else wanted
+    if not is_chosen:
+        start = past.take_up(world, is_named=bool(name))
+        wanted = str(start.path) if start else name
+    _keep_batch(trainer, past.global_batch(start))
+    return wanted
 
 
 def _look_at(named: Path, folder: Path) -> tuple[Checkpoint | None, bool]:
@@ -165,12 +138,9 @@ def _look_at(named: Path, folder: Path) -> tuple[Checkpoint | None, bool]:
 def _keep_batch(trainer: Any, global_batch: int | None) -> None:
     """The script's own micro-batch is taken to be the most that fits in memory."""
     args, replicas = trainer.args, _replicas(trainer)
-    if global_batch is None or global_batch == (trainer.get_total_train_batch_size(args)):
+    if global_batch is None or global_batch == trainer.get_total_train_batch_size(args):
         return
-    model_parallel = max(1, args.world_size // replicas)
-    if misfit := fit.batch_misfit(global_batch, replicas * model_parallel, model_parallel):
-        batch = {"global_batch": global_batch, "model_parallel": model_parallel}
-        worker.note(journal.Misfit(call=_loops[trainer][0].call, **batch))
+    if misfit := fit.job_misfit(global_batch, args.world_size, replicas):
         raise ResumeError(f"This job cannot go on with these ranks: {misfit}.")
     micro_batch, accumulation = policy.split(
         global_batch, replicas, args.per_device_train_batch_size

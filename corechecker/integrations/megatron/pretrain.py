@@ -44,8 +44,8 @@ class ProtectedPretrain:
                 f"{loop.__file__} does not have the train() and train_step(model, optimizer, ...) "
                 f"of Megatron-LM 0.16 to 0.21. {_BY_HAND}"
             )
-        self._patches.wrap(loop, "train", functools.partial(_around, self._train, loop))
-        self._patches.wrap(loop, "train_step", functools.partial(_around, self._train_step, loop))
+        self._patches.around(loop, "train", self._train)
+        self._patches.around(loop, "train_step", functools.partial(self._train_step, loop))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
@@ -59,7 +59,7 @@ class ProtectedPretrain:
                 stacklevel=2,
             )
 
-    def _train(self, loop: Any, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """An in-process restart calls this again, with another model and other process groups."""
         try:
             return train(*args, **kwargs)
@@ -81,7 +81,7 @@ class ProtectedPretrain:
         # validate a result.
         begin_step(checker := self.checker, is_last=_is_last(iteration, loop.get_args()))
         try:
-            with Patches().wrap(optimizer, "step", functools.partial(_around, _update, checker)):
+            with Patches().around(optimizer, "step", functools.partial(_update, checker)):
                 result = step(*args, **kwargs)
         except BaseException as error:
             end_step(checker, error)
@@ -105,7 +105,3 @@ def _is_last(iteration: int, args: Any) -> bool:
 def _update(checker: Checker, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     end_step(checker)
     return update(*args, **kwargs)
-
-
-def _around(wrapper: Callable[..., Any], first: object, inner: Callable[..., Any]) -> Any:
-    return functools.update_wrapper(functools.partial(wrapper, first, inner), inner)

@@ -4,7 +4,6 @@ We check its rerun with a twin for every op, and record what that has shown.
 """
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,35 +26,28 @@ class RerunMachineFollower(Listener):
         self._first = self._again = Readings()  # only the rank that has rejected a result has any
         leave_reruns_to(checker, self, "that is for Megatron's --rerun-mode validate_results")
         if (module := sys.modules.get(_MODULE)) is not None:
-            self._patches.wrap(module.RerunStateMachine, "should_run_forward_backward", self._asked)
-            self._patches.wrap(module.RerunErrorInjector, "maybe_miscompare", self._comparing)
+            self._patches.around(module.RerunStateMachine, "should_run_forward_backward", self._ask)
+            self._patches.around(module.RerunErrorInjector, "maybe_miscompare", self._compare)
 
     def closed(self, report: Report) -> None:
         self._patches.remove()
 
-    def _asked(self, should_run: Callable[..., bool]) -> Callable[..., bool]:
-        @functools.wraps(should_run)
-        def asked(machine: Any, /, *args: Any, **kwargs: Any) -> bool:
-            if self._is_rerunning:
-                self._is_rerunning = False
-                end_rerun(self._checker, self._again, self._first)
-            answer = should_run(machine, *args, **kwargs)
-            # In its other mode it repeats every step, to gather statistics.
-            is_validating = machine.get_mode().name == "VALIDATE_RESULTS"
-            if answer and is_validating and machine.state.name == "RERUNNING_IN_PLACE":
-                self._first = self._again = Readings()
-                self._is_rerunning = begin_rerun(self._checker, "a result that Megatron rejected")
-            return answer
+    def _ask(self, ask: Callable[..., bool], machine: Any, /, *args: Any, **kwargs: Any) -> bool:
+        if self._is_rerunning:
+            self._is_rerunning = False
+            end_rerun(self._checker, self._again, self._first)
+        should_run = ask(machine, *args, **kwargs)
+        # In its other mode it repeats every step, to gather statistics.
+        is_validating = machine.get_mode().name == "VALIDATE_RESULTS"
+        if should_run and is_validating and machine.state.name == "RERUNNING_IN_PLACE":
+            self._first = self._again = Readings()
+            self._is_rerunning = begin_rerun(self._checker, "a result that Megatron rejected")
+        return should_run
 
-        return asked
-
-    def _comparing(self, compare: Callable[..., float]) -> Callable[..., float]:
+    def _compare(
+        self, compare: Any, injector: Any, function: Any, first: Any, again: Any, *args: Any
+    ) -> Any:
         """Its own tolerance is so tight that a kernel which adds in any order may exceed it."""
-
-        @functools.wraps(compare)
-        def comparing(injector: Any, function: Any, first: Any, again: Any, *args: Any) -> float:
-            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it may be no number
-                self._first, self._again = (Readings(abs(float(x))) for x in (first, again))
-            return compare(injector, function, first, again, *args)
-
-        return comparing
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it may be no number
+            self._first, self._again = (Readings(abs(float(x))) for x in (first, again))
+        return compare(injector, function, first, again, *args)
