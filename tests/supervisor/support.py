@@ -69,6 +69,11 @@ class Launch:
         return psutil.Process(self.process.pid).children(recursive=True)
 
 
+def on(number, **fields):
+    """A finding in a plan for jobs/pretend.py."""
+    return {"device": f"simulated-{number}", **fields}
+
+
 def until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -15,9 +15,7 @@ from corechecker.record import host_list, journal
 from corechecker.supervisor import notices
 from tests.recovery.support import command
 from tests.reporting.test_prometheus import total
-from tests.supervisor.support import JOBS, PYTHON, Launch, until
-from tests.supervisor.test_launcher import launch as launch
-from tests.supervisor.test_launcher import on
+from tests.supervisor.support import JOBS, PYTHON, Launch, on, until
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 HOST = "$(touch hacked) <!channel> & `touch hacked`"
