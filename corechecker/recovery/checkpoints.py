@@ -129,7 +129,7 @@ class Checkpoints:
         if not asynchronous:
             finish(world)
         elif state.writes_in_thread:
-            self._finish = self._thread.submit(finish, self._side_team(world)).result
+            self._finish = self._thread.submit(finish, self._side_world(world)).result
         else:
             self._finish = functools.partial(finish, world)
         return folder
@@ -259,7 +259,7 @@ class Checkpoints:
             world, kind=kind, only=only, allow_suspect=allow_suspect, start_afresh=start_afresh
         )
 
-    def _side_team(self, world: World) -> World:
+    def _side_world(self, world: World) -> World:
         """Another thread needs a group of its own, or its messages would mix with training's."""
         if world.size == 1:
             return world

@@ -52,7 +52,7 @@ class Store:
 
     def open(self, contents: Contents, world: World, modules: Modules) -> tuple[Path, CheckRecord]:
         """A new folder to save into, which a finding can mark from now on."""
-        record = self._agreed_record(contents, world, modules, lambda: finite.in_model(modules))
+        record = self._agreed_record(contents, world, modules, stored=[])
         with saving(None, world):
             folder = world.on_rank0(lambda: self._new_folder(contents.step or 0))
         self._saved(folder, contents, record, world)
@@ -80,9 +80,7 @@ class Store:
             )
             alone = world.size < ranks  # then the others may yet write their generators' states
             stored = finite.in_folder(folder, world) if alone or not modules else []
-            record = self._agreed_record(
-                contents, world, modules, lambda: stored or finite.in_model(modules)
-            )
+            record = self._agreed_record(contents, world, modules, stored)
             but = markers.PREFIX, markers.TRAINER_UNFINISHED, *["rng_state_"] * alone
             files = digests.digest_folder(folder, world, but=but)
             self.seal(folder, contents, record, files, world, adopted=True)
@@ -101,8 +99,7 @@ class Store:
         """The manifest is what makes a checkpoint, so it is written last."""
 
         def seal() -> None:
-            flaws = (digests.flaw(folder / name, each, read=False) for name, each in files.items())
-            if flaw := digests.listed(list(filter(None, flaws))):
+            if flaw := digests.damage(folder, files, World.alone(), read=False):
                 raise SaveError(f"For rank 0, {flaw}. All ranks must see one folder.")
             sync_folder(folder)
             sync_folder(folder.parent)
@@ -232,15 +229,13 @@ class Store:
             )
 
     def _agreed_record(
-        self,
-        contents: Contents,
-        world: World,
-        modules: Modules,
-        non_finite: Callable[[], list[str]],
+        self, contents: Contents, world: World, modules: Modules, stored: list[str]
     ) -> CheckRecord:
+        """``stored`` names a weight that is not finite in the files, if they have shown one."""
+
         def mine() -> tuple[object, CheckRecord]:
             record = self.trust.record(contents.step or 0, modules)
-            record = dataclasses.replace(record, non_finite=non_finite())
+            record = dataclasses.replace(record, non_finite=stored or finite.in_model(modules))
             return (contents.step, contents.global_batch), record
 
         def merge(parts: list[tuple[object, CheckRecord]]) -> CheckRecord:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import pickle
 import re
 import zipfile
@@ -13,6 +14,7 @@ from typing import IO, Any
 from corechecker.datatypes.fault import is_whole
 from corechecker.files import regular
 from corechecker.formats import TooLargeError, read_json
+from corechecker.record import markers
 from corechecker.record.manifest import Contents, Digest
 from corechecker.recovery import digests
 from corechecker.recovery.inspection import pickles
@@ -112,11 +114,9 @@ def _megatron(folder: Path, step: int | None) -> Contents:
     arguments = _part(common, "args")
     batches = {"global": ("global_batch_size",), "micro": ("micro_batch_size",)}
     sizes = numbers(arguments, batches | {"samples": ("consumed_train_samples",)})
-    formats = {
-        *_values_of(common, "distrib_optim_sharding_type"),
-        *_values_of(common, "param_state_sharding_type"),
-    }
-    fixed = sorted(formats.difference(RESHARDABLE))
+    names = "distrib_optim_sharding_type", "param_state_sharding_type"
+    formats = (each for name in names for each in values_of(common, name, depth=4))
+    fixed = sorted(each for each in formats if isinstance(each, str) and each not in RESHARDABLE)
     keys = _part(_look(folder / ".metadata"), "state_dict_metadata")
     weights_only = (
         keys
@@ -158,7 +158,7 @@ def _flaws(folder: Path, contents: Contents, read: bool) -> Iterator[str]:
 
 
 def _open(path: Path, read: bool) -> None:
-    if path.suffix == ".json" and not path.name.startswith("corechecker-"):
+    if path.suffix == ".json" and not path.name.startswith(markers.PREFIX):
         _test_json(path)
     elif path.suffix == ".safetensors":
         import safetensors
@@ -251,9 +251,8 @@ def _part(fields: Mapping[Any, Any], name: str) -> dict[Any, Any]:
     return part if isinstance(part, dict) else {}
 
 
-def _values_of(fields: Mapping[Any, Any], name: str, depth: int = 3) -> Iterator[str]:
-    for key, value in fields.items():
-        if key == name and isinstance(value, str):
-            yield value
-        elif depth and isinstance(value, dict):
-            yield from _values_of(value, name, depth - 1)
+def values_of(nest: Any, name: str, depth: float = math.inf) -> Iterator[Any]:
+    """Under this key, in nested dicts. Somebody else's may hold itself, and so needs a depth."""
+    if depth and isinstance(nest, dict):
+        for key, value in nest.items():
+            yield from [value] if key == name else values_of(value, name, depth - 1)

@@ -1,7 +1,7 @@
 """Saves and loads a Megatron model and its optimizer as a Megatron distributed checkpoint."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from corechecker.recovery import digests
 from corechecker.recovery.collective import World
 from corechecker.recovery.errors import ResumeError, SaveError
 from corechecker.recovery.inspection import external
+from corechecker.recovery.inspection.external import values_of
 from corechecker.recovery.state.extra import RANDOM, Accessors, Stateful
 from corechecker.recovery.state.pytorch import TensorSpec, check_fit, failing_as
 
@@ -204,8 +205,7 @@ def _kept(value: Any) -> Any:
 
 def _load_optimizer(part: Any, state: dict[str, Any], saved: Any, folder: Path) -> None:
     inner = state.get("optimizer", state)
-    groups = [group for groups in _all(saved, "param_groups") for group in groups]
-    steps = [group["step"] for group in groups if group.get("step") is not None]
+    steps = [group["step"] for group in _groups(saved) if group.get("step") is not None]
     inner["param_groups"] = [
         _saved_group(group, saved, folder)
         | {key: group[key] for key in ("params", "is_expert_parallel") if key in group}
@@ -213,11 +213,11 @@ def _load_optimizer(part: Any, state: dict[str, Any], saved: Any, folder: Path) 
         for group in inner["param_groups"]
     ]
     if "grad_scaler" in state:
-        state["grad_scaler"] = next(_all(saved, "grad_scaler"))
+        state["grad_scaler"] = next(values_of(saved, "grad_scaler"))
     plain_adam = isinstance(part.optimizer, torch.optim.Adam)
     if not isinstance(part, DistributedOptimizer):
         if plain_adam:
-            inner["state"]["common_step"] = next(_all(saved, "common_step"), torch.zeros(()))
+            inner["state"]["common_step"] = next(values_of(saved, "common_step"), torch.zeros(()))
         part.load_state_dict(state)
     elif not plain_adam:
         part.load_state_dict(state)
@@ -235,23 +235,16 @@ def _load_optimizer(part: Any, state: dict[str, Any], saved: Any, folder: Path) 
 def _saved_group(group: dict[str, Any], saved: Any, folder: Path) -> dict[str, Any]:
     """Experts have groups of their own only when EP is above 1."""
     keys = [key for key in param_group_identifier_keys if key != "is_expert_parallel"]
-    alike: list[dict[str, Any]] = [
-        other
-        for groups in _all(saved, "param_groups")
-        for other in groups
-        if all(other.get(key) == group.get(key) for key in keys)
-    ]
+    wanted = {key: group.get(key) for key in keys}
+    alike = [other for other in _groups(saved) if {key: other.get(key) for key in keys} == wanted]
     if not alike:
-        wanted = {key: group.get(key) for key in keys}
         raise ResumeError(f"{folder} does not fit: its optimizer has no group with {wanted}.")
     return max(alike, key=lambda o: o.get("is_expert_parallel") == group.get("is_expert_parallel"))
 
 
-def _all(nest: Any, name: str) -> Iterator[Any]:
-    """The values under this key, at any depth."""
-    if isinstance(nest, dict):
-        for key, value in nest.items():
-            yield from [value] if key == name else _all(value, name)
+def _groups(saved: Any) -> list[dict[str, Any]]:
+    """Of all the optimizers of a chain."""
+    return [group for groups in values_of(saved, "param_groups") for group in groups]
 
 
 def _load_schedule(scheduler: Any, state: Any) -> None:
