@@ -4,6 +4,7 @@ import contextlib
 import csv
 
 import pytest
+import pytorch_lightning
 import torch
 import torchmetrics
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from corechecker import CorruptionError
 from corechecker.faults import Fault, inject
 from corechecker.integrations.lightning import CoreCheckerCallback
+from corechecker.integrations.lightning_passes import _is_inside_a_pass
 from tests import parallel
 from tests.support import FAULT
 
@@ -119,6 +121,15 @@ def test_a_one_off_error_ends_in_the_healthy_run_and_is_seen_once(fault):
     assert counts(callback) == (1, 1, [])
     off = fit(CoreCheckerCallback(**EXACT, rerun=False, twins=0), fault, gradient_clip_val=0.5)
     assert not torch.equal(off[0][0], healthy[0][0])
+
+
+@pytest.mark.parametrize("base", [Callback, pytorch_lightning.Callback])
+def test_in_either_package_only_a_callbacks_own_hook_puts_it_inside_a_pass(base):
+    class Watching(base):
+        def on_after_backward(self, *args):
+            pass
+
+    assert (_is_inside_a_pass(base()), _is_inside_a_pass(Watching())) == (False, True)
 
 
 def test_bad_data_gives_the_unprotected_run():
