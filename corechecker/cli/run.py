@@ -28,7 +28,7 @@ def _checks(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Checks", show_default=False)
 
 
-def _telling(text: str, *names: str, **more: Any) -> Any:
+def _telling(text: str, /, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Telling someone", **more)
 
 

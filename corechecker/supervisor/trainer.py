@@ -31,7 +31,7 @@ def make(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: A
 
 
 def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    def noted(path: Any, *args: Any, **kwargs: Any) -> Any:
+    def noted(path: Any, /, *args: Any, **kwargs: Any) -> Any:
         if trainer not in _loops:
             return original(trainer, path, *args, **kwargs)
         worker.note(World().on_rank0(lambda: _describe(trainer, path)))
