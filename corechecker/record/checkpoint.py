@@ -33,6 +33,11 @@ class Checkpoint:
         return self.contents.step or 0
 
     @property
+    def saved_at(self) -> float:
+        """With no manifest, it counts as the oldest."""
+        return self.manifest.saved_at if self.manifest else 0.0
+
+    @property
     def record(self) -> CheckRecord:
         return self.manifest.record if self.manifest else CheckRecord()
 

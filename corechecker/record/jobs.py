@@ -184,7 +184,7 @@ def _is_below(path: Path, folder: str | Path) -> bool:
 
 
 def _newest_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    return sorted(checkpoints, key=lambda c: -c.manifest.saved_at if c.manifest else 0)
+    return sorted(checkpoints, key=lambda each: -each.saved_at)
 
 
 def began(run: RunRecord) -> float:

@@ -212,7 +212,8 @@ def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
     stamps = {}
     for file in filter(Path.is_file, folder.rglob("*")):
         with contextlib.suppress(OSError):
-            stamps[file] = file.stat().st_size, file.stat().st_mtime_ns
+            status = file.stat()
+            stamps[file] = status.st_size, status.st_mtime_ns
     return stamps
 
 

@@ -41,7 +41,7 @@ def kept_in(store: Path) -> list[Checkpoint]:
     for path in store.glob(f"*/{ORIGIN}"):
         with contextlib.suppress(OSError):
             found.append(Checkpoint.read(path.parent))
-    return sorted(found, key=_saved_at, reverse=True)
+    return sorted(found, key=lambda each: -each.saved_at)
 
 
 def sound(kept: Iterable[Checkpoint]) -> list[Checkpoint]:
@@ -55,8 +55,10 @@ def origin(kept: Checkpoint) -> Path:
 
 def pairs(kept: Checkpoint) -> list[tuple[Path, Path]]:
     """Each of our links, and the library's name for that file."""
-    names = [Path(name) for name in kept.manifest.files if name != ORIGIN] if kept.manifest else []
-    return [(kept.path / name, origin(kept) / name.relative_to(SAVED)) for name in names]
+    if kept.manifest is None:
+        return []
+    names, theirs = [Path(name) for name in kept.manifest.files if name != ORIGIN], origin(kept)
+    return [(kept.path / name, theirs / name.relative_to(SAVED)) for name in names]
 
 
 def is_in_place(kept: Checkpoint) -> bool:
@@ -100,7 +102,7 @@ def _mark_if_unheard(store: Path, found: Found) -> None:
             if found.tied or found.device in FindingNote.read(path).devices:
                 return
     for each in kept_in(store):
-        if policy.is_at_risk(each) and _saved_at(each) < found.time:
+        if policy.is_at_risk(each) and each.saved_at < found.time:
             markers.mark_suspect(each.path, f"a finding on {found.device} may reach back to it")
 
 
@@ -127,7 +129,3 @@ def _is_only_a_checkpoint(kept: Checkpoint) -> bool:
     saved = {theirs for _, theirs in pairs(kept)}
     others = [p for p in path.rglob("*") if p.is_file() and p not in saved]
     return is_numbered(path) or all(each.name.startswith("random_states_") for each in others)
-
-
-def _saved_at(kept: Checkpoint) -> float:
-    return kept.manifest.saved_at if kept.manifest else 0.0

@@ -83,7 +83,7 @@ class Past:
     def beginning(self, **fields: Any) -> Training:
         """The entry for this run of it."""
         found = selection.candidates(self.folder, None)
-        after = max((each.manifest.saved_at for each in found if each.manifest), default=0.0)
+        after = max((each.saved_at for each in found), default=0.0)
         folder = str(self.folder)
         return Training(call=self.call, folder=folder, after=after, script=SCRIPT, **fields)
 
@@ -114,8 +114,7 @@ class Past:
         loops = journal.loops(self.job)
 
         def is_mine(each: Checkpoint, folder: str) -> bool:
-            saved_at = each.manifest.saved_at if each.manifest else 0.0
-            begun = [loop for loop in loops if loop.folder == folder and loop.after < saved_at]
+            begun = [loop for loop in loops if loop.folder == folder and loop.after < each.saved_at]
             return bool(begun) and begun[-1] in self.mine
 
         folders = dict.fromkeys(each.folder for each in reversed(self.mine) if each.folder)

@@ -56,10 +56,7 @@ def list_checkpoints(directory: Path, cache: Cache | None = None) -> list[Checkp
             own = os.path.realpath(entry) if entry.is_symlink() else os.path.join(real, entry.name)
             folders.setdefault(own, directory / entry.name)
     found = [each for each in map(cache.examine if cache else examine, folders.values()) if each]
-    ordered = sorted(
-        (each for each in found if each.manifest),
-        key=lambda each: -each.manifest.saved_at if each.manifest else 0,
-    )
+    ordered = sorted((each for each in found if each.manifest), key=lambda each: -each.saved_at)
     # Copying changes a file's time, so one with no manifest is placed by its step.
     for each in sorted((each for each in found if not each.manifest), key=_step):
         older = (at for at, other in enumerate(ordered) if _step(other) < _step(each))
