@@ -180,7 +180,7 @@ class Checker:
                 ROUTER.hold(False)
                 Checker._open, self._model = None, None
                 self._judge.checks.close()
-                self._judge.replicas.close()
+                self._judge.replicas.finder.close()
                 self._judge.reruns.close()
                 self._listeners.close(self.report())
 
@@ -446,7 +446,7 @@ def profile_next(checker: Checker) -> int:
 
 def add_replicas(checker: Checker, supply: Supply) -> None:
     """Has the replica check compare what ``supply`` gives as a step ends, with no collective."""
-    checker._judge.replicas.supplies.append(supply)
+    checker._judge.replicas.finder.supplies.append(supply)
 
 
 def add_wrapper(checker: Checker, wrapper: nn.Module) -> None:

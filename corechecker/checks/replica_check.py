@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from corechecker.checks.replicas import PARAMETERS, ReplicaFinder, Replicated, Supply, local_parts
+from corechecker.checks.replicas import PARAMETERS, ReplicaFinder, Replicated, local_parts
 from corechecker.devices.fingerprints import fingerprint, values_of
 from corechecker.distributed import Peers, this_rank
 
@@ -57,7 +57,7 @@ class Mismatch(NamedTuple):
     tied_with: tuple[int, ...] | None
 
 
-class _ReplicaSet(NamedTuple):
+class ReplicaSet(NamedTuple):
     row: ReplicaDigest
     kind: str
     devices: dict[str, torch.device]
@@ -74,22 +74,15 @@ class Comparison:
 
 class ReplicaCheck:
     def __init__(self, every: int, first_step: int) -> None:
-        self.supplies: list[Supply] = []
         self._every = every
         self._started, self._last = False, first_step
         self._has_said = False
         self.finder = ReplicaFinder()
         self._origins: dict[int, int] = {}
-        self._held: list[_ReplicaSet] = []
 
     @property
     def has_replicas(self) -> bool:
         return bool(self._origins)
-
-    @property
-    def sets(self) -> int:
-        """How many this rank is ready to compare."""
-        return len(self._held)
 
     def prepare(
         self,
@@ -99,28 +92,28 @@ class ReplicaCheck:
         peers: Peers,
         *,
         urgent: bool,
-    ) -> None:
-        """Takes fingerprints if they are due. The first step's are only kept, as the origin."""
+    ) -> list[ReplicaSet]:
+        """Gives fingerprints if they are due. The first step's are only kept, as the origin."""
         if not self._every or peers.size == 1:
-            return
+            return []
         self.finder.notice(callers)
         due = urgent or step - self._last >= self._every
         if self._started and not due:
-            return
-        sets = [*self.finder.find(model), *(each for supply in self.supplies for each in supply())]
+            return []
         by_group: dict[tuple[int, ...], list[Replicated]] = {}
-        for replicated in sets:
+        for replicated in self.finder.find(model):
             ranks = set(dist.get_process_group_ranks(replicated.group)).intersection(peers.ranks)
             if len(ranks) > 1:
                 by_group.setdefault(tuple(sorted(ranks)), []).append(replicated)
         held = [one for ranks, own in by_group.items() for one in self._hold(_digest(ranks), own)]
         self._started = True
         if due:
-            self._held, self._last = held, step
+            self._last = step
+        return held if due else []
 
-    def compare(self, step: int, peers: Peers, sets: int) -> Comparison:
-        """All ranks call it together, with the largest of their ``sets``."""
-        held, self._last = {each.row.key: each for each in self._held}, step
+    def compare(self, step: int, due: Sequence[ReplicaSet], peers: Peers, sets: int) -> Comparison:
+        """All ranks call it together. ``sets`` is the most that are ``due`` on any of them."""
+        held, self._last = {each.row.key: each for each in due}, step
         mine = [value for each in held.values() for value in each.row]
         width = len(ReplicaDigest._fields)
         table = peers.gather(mine + [0] * (sets * width - len(mine)))
@@ -151,15 +144,7 @@ class ReplicaCheck:
             comparison.own.append(Mismatch(own.kind, name, device, tied))
         return comparison
 
-    def forget(self) -> None:
-        """Called after every verdict: fingerprints hold for one step."""
-        self._held = []
-
-    def close(self) -> None:
-        self.finder.close()
-        self.supplies = []
-
-    def _hold(self, group: int, sets: Sequence[Replicated]) -> Iterator[_ReplicaSet]:
+    def _hold(self, group: int, sets: Sequence[Replicated]) -> Iterator[ReplicaSet]:
         parts = [local_parts(replicated.tensors) for replicated in sets]
         prints = [values_of(list(map(fingerprint, tensors.values()))) for tensors in parts]
         first = [own for each, own in zip(sets, prints, strict=True) if each.kind == PARAMETERS]
@@ -176,7 +161,7 @@ class ReplicaCheck:
                 digest=_digest(own),
                 origin=this_rank() if replicated.may_drift else origin,
             )
-            yield _ReplicaSet(row, replicated.kind, {n: t.device for n, t in tensors.items()}, own)
+            yield ReplicaSet(row, replicated.kind, {n: t.device for n, t in tensors.items()}, own)
 
 
 def judge(rows: Sequence[Sequence[ReplicaDigest]]) -> tuple[Comparison, list[SuspectRank]]:

@@ -35,9 +35,10 @@ Supply = Callable[[], Iterable[Replicated]]
 
 
 class ReplicaFinder:
-    """Finds the replicas of DDP and of DTensors, and their optimizers."""
+    """Finds the replicas of DDP and of DTensors, and their optimizers. ``supplies`` give more."""
 
     def __init__(self) -> None:
+        self.supplies: list[Supply] = []
         self._wrappers = WeakKeyDictionary[DistributedDataParallel, bool]()  # True if it may drift
         self._optimizers = WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._hook: RemovableHandle | None = None
@@ -81,8 +82,11 @@ class ReplicaFinder:
             yield Replicated(
                 tensors=state, group=group, kind="optimizer state", may_drift=may_drift
             )
+        for supply in self.supplies:
+            yield from supply()
 
     def close(self) -> None:
+        self.supplies = []
         if self._hook is not None:
             self._hook.remove()
 

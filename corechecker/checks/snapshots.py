@@ -24,6 +24,7 @@ from corechecker.checks.rerun import Conditions
 from corechecker.checks.weights import Weights
 from corechecker.datatypes.op_call import default_generator, tensors_in, version_of
 from corechecker.devices.fingerprints import fingerprint
+from corechecker.intercept.cuda_graphs import is_making_graph
 from corechecker.intercept.hooks import Function, Observer
 from corechecker.intercept.overrides import bypassed
 from corechecker.intercept.threads import is_alone
@@ -203,8 +204,7 @@ class Recorder:
         self, runs: list[CheckpointRun], given: Sequence[Any], function: Function | None
     ) -> Iterator[Callable[[Any], None]]:
         """With ``runs`` filled in, an Observer."""
-        capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
-        if not self._open or capturing or torch_private.in_graph_warmup():
+        if not self._open or is_making_graph(self._on_gpu):
             yield lambda result: None
             return
         arguments = tensors_in(given)

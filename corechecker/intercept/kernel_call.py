@@ -167,8 +167,7 @@ class _Runs:
         return any(((values == now) & changed).any() for values, now, changed in planted)
 
     def _has_changed(self, x: Tensor) -> bool:
-        one, other = (each.unsqueeze(-1).view(torch.uint8) for each in (x, _moved(x, self._before)))
-        return not torch.equal(one, other)
+        return not torch.equal(bits_of(x), bits_of(_moved(x, self._before)))
 
 
 def _tensors(values: tuple[Any, ...]) -> Iterator[Tensor]:

@@ -68,8 +68,7 @@ class Checks:
         self.steps = self.gemms_checked = self.tiles_replayed = 0
         self.unchecked: Counter[str] = Counter()
         self.simulated = self.gpu(model) is None
-        self._coverage = Coverage()
-        self.unknown_flops = self._coverage.unknown_flops
+        self.coverage = Coverage()
         self._regions = inductor.RegionWatch()
         ROUTER.retry_hooks()
 
@@ -161,7 +160,7 @@ class Checks:
             schedule.learn(ops.costs, ops.seconds if step.on_gpu else math.inf)
         schedule.note_gemms(len(step.gemms), ops.gemms_before)
         own = Coverage()
-        for coverage in own, self._coverage:
+        for coverage in own, self.coverage:
             coverage.add(ops.sites, saw_all=schedule.is_profiling)
         result.coverage, result.unknown_flops = own.shares(), sorted(own.unknown_flops)
         self._judge_coverage(step)
@@ -187,7 +186,7 @@ class Checks:
                 attributor.add_non_finite(op, module)
                 break
         for dispute in ops.disputes:
-            attributor.add_dispute(self.devices.at(dispute.device), dispute)
+            attributor.add_dispute(self.devices[dispute.device], dispute)
 
     def _without_races(self, step: CheckedStep, device: Device, ledger: Ledger) -> Ledger:
         """Lists as unchecked the GEMMs whose votes a change of their weights would explain."""
@@ -221,7 +220,7 @@ class Checks:
                 stacklevel=2,
             )
         for difference in differences:
-            attributor.add_difference(self.devices.at(difference.device), difference)
+            attributor.add_difference(self.devices[difference.device], difference)
 
     def _nothing_checked(self, step: CheckedStep) -> str:
         """With only the advice that applies."""
@@ -286,9 +285,6 @@ class Checks:
         with contextlib.suppress(Exception), bypassed():
             for device in devices if scan else ():
                 attributor.scan_if_unnamed(device, ROUTER.faults)
-
-    def coverage(self) -> dict[str, dict[str, float]]:
-        return self._coverage.shares()
 
     def synchronize(self) -> None:
         for device in list(self.devices.values()):

@@ -7,7 +7,13 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from corechecker.checks.replica_check import MOST_TIED, Comparison, Mismatch, ReplicaCheck
+from corechecker.checks.replica_check import (
+    MOST_TIED,
+    Comparison,
+    Mismatch,
+    ReplicaCheck,
+    ReplicaSet,
+)
 from corechecker.datatypes.fault import SAVED
 from corechecker.distributed import NoAnswerError, Peers, is_distributed, this_rank
 from corechecker.formats import validated
@@ -23,33 +29,29 @@ _TOPICS = ("problem", "unresolved", "unexplained", "repaired", "outvoted")
 class Signals(NamedTuple):
     """What the ranks send after every checked step. All learn the largest of each."""
 
-    eventful: int
-    busy: int  # it had something to check
-    alerted: int
-    non_finite: int
-    partly_checked: int
-    interval: int
-    has_replicas: int
-    replica_sets: int  # how many it is ready to compare
-    run: int
-    step: int
-    minus_step: int
-    policy: int
-    minus_policy: int
+    eventful: int = 0
+    busy: int = 0  # it had something to check
+    alerted: int = 0  # an earlier step had a finding
+    non_finite: int = 0
+    partly_checked: int = 0
+    interval: int = 0  # until the next checked step
+    has_replicas: int = 0
+    replica_sets: int = 0  # how many it is ready to compare
+    run: int = 0
+    step: int = 0
+    minus_step: int = 0
+    policy: int = 0
+    minus_policy: int = 0
 
 
 class Agreement(NamedTuple):
-    """What holds for all ranks together."""
+    """What holds for all ranks together, beside what this one saw."""
 
+    own: Observations
     news: News
-    non_finite: bool = False
-    partly_checked: bool = False
+    signals: Signals = Signals()  # all 0 if the ranks are out of step
+    replicas: Comparison = Comparison()
     idle: bool = False
-    interval: int | None = None  # until the next checked step; None if the ranks are out of step
-    alerted: bool = False  # an earlier step had a finding
-    has_replicas: bool = True
-    replicas_compared: bool = False
-    replicas_differ: bool = False
 
     @property
     def unresolved(self) -> bool:
@@ -72,7 +74,8 @@ class Consensus:
         own: Observations,
         peers: Peers,
         error: BaseException | None,
-        attribute: Callable[[Sequence[Mismatch]], None],
+        replicas: Sequence[ReplicaSet] = (),
+        attribute: Callable[[Sequence[Mismatch]], None] = lambda mismatches: None,
         interval: int = 1,
         alerted: bool = False,
     ) -> Agreement:
@@ -80,12 +83,13 @@ class Consensus:
 
         Args:
             error: What this rank's step raised.
+            replicas: What it is ready to compare.
             attribute: Adds to ``own`` what the replica check found on this rank.
         """
         failure, step = describe(error), own.step
         own.problems = [*filter(None, [failure]), *map(_here, own.problems)]
         if isinstance(error, GeneratorExit):
-            return Agreement(own.news())  # the step was abandoned, at a moment that no rank shares
+            return Agreement(own, own.news())  # it was abandoned, at a moment that no rank shares
         policy = zlib.crc32(self._policy.encode())
         signals = Signals(
             eventful=int(bool(own.news())),
@@ -95,7 +99,7 @@ class Consensus:
             partly_checked=int(own.partly_checked),
             interval=interval,
             has_replicas=int(self._replicas.has_replicas),
-            replica_sets=self._replicas.sets,
+            replica_sets=len(replicas),
             run=self._token,
             step=step,
             minus_step=-step,
@@ -108,37 +112,25 @@ class Consensus:
             self.run = f"{signals.run:016x}"
             discord, comparison = self._discord(step, signals), Comparison()
             if signals.replica_sets and not discord:
-                comparison = self._replicas.compare(step, peers, signals.replica_sets)
+                comparison = self._replicas.compare(step, replicas, peers, signals.replica_sets)
                 attribute(comparison.own)
             eventful = signals.eventful or comparison.mismatch
             news = exchange(own.news(), peers) if eventful else News()
         except NoAnswerError as cause:
             lost = f"{cause}. The ranks have no common verdict: restart the job from a checkpoint."
             own.problems.insert(0, lost)
-            return Agreement(own.news())
-        finally:
-            self._replicas.forget()
+            return Agreement(own, own.news())
         ranks = (f.rank for f, _ in news.incidents if f.check == "recompute")
         if len(differing := list(dict.fromkeys(ranks))) > 1:
             for incidents in own.incidents, news.incidents:
                 incidents[:] = [_tied(incident, differing) for incident in incidents]
         if discord:
             news.problems.insert(0, discord)
-            return Agreement(news)
+            return Agreement(own, news)
         is_idle = bool(own.idle and not signals.busy)
         if own.idle and is_idle:
             news.problems.append(f"on all ranks, {own.idle}" if peers.size > 1 else own.idle)
-        return Agreement(
-            news,
-            non_finite=bool(signals.non_finite),
-            partly_checked=bool(signals.partly_checked),
-            idle=is_idle and len(news.problems) == 1,
-            interval=signals.interval,
-            alerted=bool(signals.alerted),
-            has_replicas=bool(signals.has_replicas),
-            replicas_compared=comparison.compared,
-            replicas_differ=comparison.mismatch,
-        )
+        return Agreement(own, news, signals, comparison, idle=is_idle and len(news.problems) == 1)
 
     def _discord(self, step: int, signals: Signals) -> str | None:
         if signals.policy != -signals.minus_policy:

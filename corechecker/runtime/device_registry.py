@@ -27,21 +27,20 @@ class DeviceRegistry(dict[torch.device, Device]):
         self.convictions: Convictions = collections.deque()
         """A device, a test and the SMs that failed it, until a step makes findings of them."""
 
-    def at(self, device: torch.device) -> Device:
-        if device not in self:
-            with self._lock:
-                if device not in self:
-                    opened = open_device(device, this_rank())
-                    if opened.needs_selftest:
-                        # Through a proxy, so that its memory goes with its last reference.
-                        vet = functools.partial(_vet, weakref.proxy(opened), self.convictions)
-                        vet()
-                        opened.vet = vet
-                    self[device] = opened
+    def __missing__(self, device: torch.device) -> Device:
+        with self._lock:
+            if device not in self:  # another thread may have opened it meanwhile
+                opened = open_device(device, this_rank())
+                if opened.needs_selftest:
+                    # Through a proxy, so that its memory goes with its last reference.
+                    vet = functools.partial(_vet, weakref.proxy(opened), self.convictions)
+                    vet()
+                    opened.vet = vet
+                self[device] = opened
         return self[device]
 
     def ready_for(self, gemm: Gemm, faults: Sequence[ArmedFault]) -> Device:
-        device = self.at(gemm.out.device)
+        device = self[gemm.out.device]
         if faults:
             require_sms(faults, device)
         return device

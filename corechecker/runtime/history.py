@@ -19,27 +19,26 @@ class History(StepCounts):
     def next_step(self) -> int:
         return self.first_step + self.steps
 
-    def add(
-        self, step: int, agreed: Agreement, suspicion: Suspicion, *, inference: bool, checked: bool
-    ) -> None:
+    def add(self, agreed: Agreement, suspicion: Suspicion, *, checked: bool) -> None:
+        own, news, signals, replicas, _ = agreed
         self.count(
-            inference=inference,
+            inference=own.inference,
             checked=checked,
-            failed=bool(agreed.news.problems),
-            partly=agreed.partly_checked,
-            non_finite=agreed.non_finite,
+            failed=bool(news.problems),
+            partly=bool(signals.partly_checked),
+            non_finite=bool(signals.non_finite),
             rerun=suspicion.rerun,
             recovered=suspicion.recovered,
         )
-        if inference:
+        if own.inference:
             return
         # Replicas are compared before a step's update, so they speak of the earlier steps.
-        if agreed.replicas_differ:
+        if replicas.mismatch:
             self.last_clean_step = self.settled_step
-        elif agreed.replicas_compared and checked:
+        elif replicas.compared and checked:
             self.settled_step = self.last_clean_step
-        self.replica_checks += agreed.replicas_differ or (agreed.replicas_compared and checked)
-        if checked and not (agreed.non_finite or agreed.news.total or suspicion.recovered):
-            self.last_clean_step = step
-            if not agreed.has_replicas:
-                self.settled_step = step
+        self.replica_checks += replicas.mismatch or (replicas.compared and checked)
+        if checked and not (signals.non_finite or news.total or suspicion.recovered):
+            self.last_clean_step = own.step
+            if not signals.has_replicas:
+                self.settled_step = own.step

@@ -12,7 +12,7 @@ from corechecker.options import Options
 from corechecker.record.findings import Report
 from corechecker.runtime.attribution import Attributor
 from corechecker.runtime.checks import Checks
-from corechecker.runtime.consensus import Agreement, Consensus, describe
+from corechecker.runtime.consensus import Agreement, Consensus, Signals, describe
 from corechecker.runtime.history import History
 from corechecker.runtime.observations import News, Observations, merge, publish
 from corechecker.runtime.passes import Passes
@@ -39,7 +39,7 @@ class Judge:
         self._must_meet = True
         self._was_non_finite = False
         self.reruns, self._watched_until = StepReruns(), 0
-        self._checked: tuple[Observations, Agreement] | None = None  # the open step's latest run
+        self._checked: Agreement | None = None  # on the open step's latest run
         self._gpu: torch.device | None = None
 
     def is_due(self, index: int) -> bool:
@@ -62,7 +62,7 @@ class Judge:
         Whatever goes wrong here is told to the other ranks, which must not be left waiting.
         """
         own, model, checks = attributor.result, attributor.model, self.checks
-        alerted, interval = bool(self._known.total), None
+        alerted, interval, held = bool(self._known.total), 1, []
         first, is_rerun = self._checked, self.reruns.suspicion.rerun
         self._gpu = checks.gpu(model) if step is None else step.gpu or checks.opened_gpu()
         peers = self._peers()
@@ -76,23 +76,23 @@ class Judge:
                 checks.conclude(step, interrupted=error is not None)
             if step is not None and error is None and not (is_closed or is_rerun):
                 interval = self.schedule.end(own.step)
-                self.replicas.prepare(own.step, model, step.callers, peers, urgent=alerted)
+                held = self.replicas.prepare(own.step, model, step.callers, peers, urgent=alerted)
         except Exception as failure:
             own.problems.append(f"the step could not be concluded: {failure!r}")
         if is_closed:
             own.problems.append("the checker was closed inside the step. Close it afterwards.")
         if first is not None:
-            own.follow(first[0], is_whole=error is None)
+            own.follow(first.own, is_whole=error is None)
 
         attribute = functools.partial(checks.add_mismatches, attributor)
-        agreed = self._consensus.reach(own, peers, error, attribute, interval or 1, alerted)
+        agreed = self._consensus.reach(own, peers, error, held, attribute, interval, alerted)
         if first is not None:
-            agreed = agreed._replace(replicas_compared=first[1].replicas_compared)
-        self._checked, self._must_meet = (own, agreed), agreed.interval is None
-        if agreed.interval is not None and not is_rerun:
-            self.schedule.agree(own.step, agreed.interval)
+            agreed = agreed._replace(replicas=first.replicas)
+        self._checked, self._must_meet = agreed, not agreed.signals.interval
+        if not (self._must_meet or is_rerun):
+            self.schedule.agree(own.step, agreed.signals.interval)
         if is_rerun and not agreed.news.problems:
-            was = first is not None and first[1].unresolved
+            was = first is not None and first.unresolved
             self.reruns.decide(own.step, peers, was_unresolved=was, unresolved=agreed.unresolved)
 
     @property
@@ -102,12 +102,12 @@ class Judge:
 
     def may_rerun(self) -> bool:
         """No rerun mends replicas, and ranks that could not check may no longer be in step."""
-        agreed = self._checked and self._checked[1]
-        return not (agreed and (agreed.news.problems or agreed.replicas_differ))
+        agreed = self._checked
+        return not (agreed and (agreed.news.problems or agreed.replicas.mismatch))
 
     def wants_rerun(self, passes: Passes) -> bool:
         """All ranks ask together, after a step's first run, and get the same answer."""
-        unresolved = self._checked is not None and self._checked[1].unresolved
+        unresolved = self._checked is not None and self._checked.unresolved
         index = self.history.next_step - 1
         return self.reruns.is_wanted(index, passes, self._peers(), unresolved=unresolved)
 
@@ -115,21 +115,21 @@ class Judge:
         self, index: int, error: BaseException | None
     ) -> tuple[Verdict, Observations | None]:
         """Gives the step's one verdict, and what this rank saw if it was checked."""
-        checked, self._checked, suspicion = self._checked, None, self.reruns.end_step()
-        own, non_finite = None, suspicion.non_finite
-        if checked is None:
+        agreed, self._checked, suspicion = self._checked, None, self.reruns.end_step()
+        non_finite = suspicion.non_finite
+        if agreed is None:
             if error is None:
                 self.schedule.end(index)
             verdict = Verdict(step=index, report=self.report(), suspicion=suspicion)
         else:
-            own, agreed = checked
-            if non_finite and not agreed.non_finite:
-                own.first_non_finite = "the loss or the gradients"
+            if non_finite and not agreed.signals.non_finite:
+                agreed.own.first_non_finite = "the loss or the gradients"
+                agreed = agreed._replace(signals=agreed.signals._replace(non_finite=1))
             if (failure := describe(error)) and not agreed.news.problems:  # after its checks
                 agreed.news.problems.append(failure)
-            agreed = agreed._replace(non_finite=(non_finite := non_finite or agreed.non_finite))
-            verdict = self._verdict(own, agreed, suspicion, checked=not agreed.news.problems)
-            if self._known.total or agreed.alerted:
+            verdict = self._verdict(agreed, suspicion, checked=not agreed.news.problems)
+            non_finite = verdict.non_finite
+            if self._known.total or agreed.signals.alerted:
                 self.schedule = Schedule(1)
         # An op with no check may have made it.
         is_new = (non_finite and not self._was_non_finite) or suspicion.recovered
@@ -138,8 +138,8 @@ class Judge:
             self._watched_until = index + WATCHED_STEPS
         if is_new or index < self._watched_until:
             self.check_next()
-        self._was_non_finite = non_finite or (checked is None and self._was_non_finite)
-        return verdict, own
+        self._was_non_finite = non_finite or (agreed is None and self._was_non_finite)
+        return verdict, agreed.own if agreed else None
 
     def inference(self, span: CheckedStep, error: BaseException | None, together: bool) -> Verdict:
         """``together`` gives all ranks one verdict, so all must come here alike."""
@@ -151,49 +151,40 @@ class Judge:
         was_idle, own.idle = own.idle is not None, None
         if together and is_distributed():
             peers = Peers(self._options.process_group, span.gpu)
-            agreed = self._consensus.reach(own, peers, error, lambda mismatches: None)
+            agreed = self._consensus.reach(own, peers, error)
         else:
-            agreed = Agreement(own.news(), bool(own.first_non_finite), own.partly_checked)
+            mine = Signals(non_finite=bool(own.first_non_finite), partly_checked=own.partly_checked)
+            agreed = Agreement(own, own.news(), mine)
         checked = not (agreed.news.problems or was_idle)
-        verdict = self._verdict(own, agreed, Suspicion(), checked=checked)
+        verdict = self._verdict(agreed, Suspicion(), checked=checked)
         if verdict.findings and (together or not is_distributed()):  # the ranks keep one schedule
             self.schedule = Schedule(1)
         return verdict
 
     def report(self) -> Report:
         known, past, checks = self._known, self.history, self.checks
+        shown = {name: n for name, n in vars(past).items() if name in Report.__dataclass_fields__}
         return Report(
+            **shown,
             findings=publish(known.incidents, known.named),
             findings_total=known.total,
             totals={device: dict(counts) for device, counts in known.totals.items()},
             faulty_sms={device: list(sms) for device, sms in known.convicted.items() if sms},
-            steps=past.steps,
-            steps_checked=past.steps_checked,
-            steps_failed=past.steps_failed,
-            steps_partly_checked=past.steps_partly_checked,
-            steps_non_finite=past.steps_non_finite,
-            steps_rerun=past.steps_rerun,
-            steps_recovered=past.steps_recovered,
             steps_after_last_check=past.steps - past.steps_at_last_check,
-            inferences_checked=past.inferences_checked,
-            inferences_partly_checked=past.inferences_partly_checked,
-            last_clean_step=past.last_clean_step,
-            replica_checks=past.replica_checks,
-            unknown_flops=sorted(checks.unknown_flops),
+            unknown_flops=sorted(checks.coverage.unknown_flops),
             gemms_checked=checks.gemms_checked,
             tiles_replayed=checks.tiles_replayed,
             unchecked=dict(checks.unchecked),
             simulated=checks.simulated,
-            coverage=checks.coverage(),
+            coverage=checks.coverage.shares(),
         )
 
     def _peers(self) -> Peers:
         return Peers(self._options.process_group, self._gpu)
 
-    def _verdict(
-        self, own: Observations, agreed: Agreement, suspicion: Suspicion, *, checked: bool
-    ) -> Verdict:
-        self.history.add(own.step, agreed, suspicion, inference=own.inference, checked=checked)
+    def _verdict(self, agreed: Agreement, suspicion: Suspicion, *, checked: bool) -> Verdict:
+        own = agreed.own
+        self.history.add(agreed, suspicion, checked=checked)
         if news := agreed.news:
             self._known = merge([self._known, news])
         return Verdict(
@@ -206,8 +197,8 @@ class Judge:
             totals=news.totals,
             problems=tuple(news.problems),
             idle=agreed.idle,
-            non_finite=agreed.non_finite,
-            partly_checked=agreed.partly_checked,
+            non_finite=bool(agreed.signals.non_finite),
+            partly_checked=bool(agreed.signals.partly_checked),
             stops=policy.stops(self._options.on_fault, news.totals, news.problems),
             settled_step=self.history.settled_step,
             run=self._consensus.run,

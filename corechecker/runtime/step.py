@@ -185,7 +185,7 @@ class CheckedStep:
 
     def _is_ready(self, device: torch.device) -> bool:
         try:
-            return self.failure is None and self._devices.at(device) is not None
+            return self.failure is None and self._devices[device] is not None
         except CheckError as error:
             return self._fail(error)
 
