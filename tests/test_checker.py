@@ -14,6 +14,7 @@ from corechecker.checker import history, listen
 from corechecker.devices.simulated import device as simulated
 from corechecker.faults import Fault, inject
 from corechecker.options import Options
+from corechecker.reporting.listeners import LISTENING_TO_ALL
 from corechecker.runtime.history import History
 from tests.models import backward, same_weights, tiny, train
 from tests.support import FAULT, one_gemm, registrations
@@ -222,6 +223,7 @@ def test_the_history_says_which_steps_are_in_doubt_whatever_a_listener_does(capl
                 one_gemm()
         with inject(FAULT), pytest.raises(CorruptionError, match="steps 4 to 6"), checker.step():
             one_gemm()
+    LISTENING_TO_ALL.remove(recorder)  # the logged traceback keeps it alive for later tests
     assert [(v.step, v.checked, v.report.last_clean_step) for v in recorder.verdicts] == [
         (2, True, 2),
         (3, True, 3),
