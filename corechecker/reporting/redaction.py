@@ -7,7 +7,7 @@ UNKNOWN = "YOUR_COMMAND"
 _COMMAND = re.compile(
     rf"^(?:cd .*? && )?(corechecker run .*? --) (?!{UNKNOWN}  # on each node).*", re.DOTALL
 )
-_EXCEPTION = re.compile(r"(the step raised \w*).*", re.DOTALL)
+_EXCEPTION = re.compile(r"((?:the step raised|could not be concluded:) \w*).*", re.DOTALL)
 
 
 def redacted(text: str) -> str:

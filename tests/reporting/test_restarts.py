@@ -108,6 +108,21 @@ def test_the_log_and_the_page_hold_no_argument_and_no_exceptions_text(tmp_path, 
         assert "--exclude simulated-0 -- YOUR_COMMAND" in text
 
 
+def test_they_hold_no_text_of_an_exception_at_the_end_of_a_step(tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("no access to /home/KEY/.triton")
+
+    with corechecker.protect(model := small_model(), run_dir=tmp_path) as checker:
+        with pytest.raises(corechecker.CorruptionError):
+            step(checker, model, FAULT)
+        monkeypatch.setattr("corechecker.runtime.checks.Checks.conclude", refuse)
+        with pytest.raises(corechecker.CheckError, match="KEY"):
+            step(checker, model)
+    for text in log_in(tmp_path).read_text(), page_of(tmp_path):
+        assert "KEY" not in text
+        assert "could not be concluded: OSError" in text
+
+
 def test_the_page_of_an_earlier_releases_log_leaves_them_out_too(tmp_path):
     with pytest.warns(RuntimeWarning):
         run(tmp_path, faulty=[2])
