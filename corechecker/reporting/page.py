@@ -1,6 +1,5 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
-import importlib.resources
 from typing import Any
 
 from corechecker import policy
@@ -15,14 +14,13 @@ from corechecker.text import count, percent, printable
 def render(summary: Summary, *, for_vendor: bool = False) -> str:
     """The vendor's has no part with a path in it, since those are among the job's arguments."""
     import jinja2
-    import markupsafe
 
     def as_text(value: Any) -> Any:
-        from_user = isinstance(value, str) and not isinstance(value, markupsafe.Markup)
-        # The logs of earlier releases were not redacted.
-        return printable(redacted(value)) if from_user else value
+        # A macro gives a subclass, which is HTML. The logs of earlier releases were not redacted.
+        return printable(redacted(value)) if type(value) is str else value
 
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("corechecker", "reporting"),
         autoescape=True,
         finalize=as_text,
         undefined=jinja2.StrictUndefined,
@@ -30,11 +28,9 @@ def render(summary: Summary, *, for_vendor: bool = False) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(number="{:,}".format, count=count, percent=percent, clock=clock)
-    files = importlib.resources.files(__package__)
-    return environment.from_string((files / "page.html.j2").read_text("utf-8")).render(
+    return environment.get_template("page.html.j2").render(
         summary=summary,
         for_vendor=for_vendor,
-        style=markupsafe.Markup((files / "page.css").read_text("utf-8")),
         accounts=accounts,
         messages=messages,
         pattern=policy.pattern,
