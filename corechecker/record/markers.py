@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 from corechecker.files import regular, sync_folder
@@ -26,16 +25,18 @@ unwritten: set[Path] = set()
 
 def mark(folder: Path, name: str, text: str) -> None:
     """Any number of ranks may do this at once. It is on the disk when this returns."""
-    with _keeping_time(folder):
-        try:
-            descriptor = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        except FileExistsError:
-            return
-        with contextlib.suppress(OSError), os.fdopen(descriptor, "wb") as file:
-            file.write(f"{text}\n".encode())  # a full disk may take the name and not the text
-            file.flush()
-            os.fsync(descriptor)
-        sync_folder(folder)
+    before = folder.stat()
+    try:
+        descriptor = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        return
+    with contextlib.suppress(OSError), os.fdopen(descriptor, "wb") as file:
+        file.write(f"{text}\n".encode())  # a full disk may take the name and not the text
+        file.flush()
+        os.fsync(descriptor)
+    sync_folder(folder)
+    with contextlib.suppress(OSError):  # the Trainer tells a checkpoint's age by its folder's time
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def mark_suspect(folder: Path, why: str) -> None:
@@ -65,12 +66,3 @@ def remove(folder: Path) -> None:
         else:
             path.unlink()
     folder.rmdir()
-
-
-@contextlib.contextmanager
-def _keeping_time(folder: Path) -> Iterator[None]:
-    """The Trainer tells a checkpoint's age by its folder's time of last change."""
-    before = folder.stat()
-    yield
-    with contextlib.suppress(OSError):
-        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))

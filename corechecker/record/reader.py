@@ -119,11 +119,12 @@ def read(
     files = {os.path.realpath(file): file for found in below.values() for file in found}
     # Of two accounts of the same steps the first is kept, so the fuller ones go first.
     order = sorted(files.values(), key=lambda file: (file.suffix != ".jsonl", -_size(file)))
-    kinds = {os.path.realpath(file): reader.add(file, file in below) for file in order}
+    kinds = {file: reader.add(file, file in below) for file in order}
     record = reader.record
     for path, found in below.items():
-        record.holds[path] = {kind for file in found if (kind := kinds[os.path.realpath(file)])}
-    for folder in sorted(reader.folders) if steps else ():
+        record.holds[path] = {kind for f in found if (kind := kinds[files[os.path.realpath(f)]])}
+    folders = {file.parent for file in order if kinds[file] == "log" or file.match(journal.PATTERN)}
+    for folder in sorted(folders) if steps else ():
         record.evidence += evidence_in(folder)
         with contextlib.suppress(ValueError):  # which is noted, if the journal was asked for
             reader.add_story(folder)
@@ -168,8 +169,6 @@ class _Reader:
         self.record, self._steps = Record(), steps
         self._logs = LogMerger(self.record.runs, self.record.gpus, min_coverage)
         self._journal = functools.cache(lambda path: journal.read([path]))
-        self.folders: set[Path] = set()
-        """Those of the logs, reports and journals."""
 
     def search(self, path: Path) -> Iterator[Path]:
         if not os.path.exists(path):
@@ -248,7 +247,6 @@ class _Reader:
 
     def _add_journal(self, path: Path) -> Kind | None:
         self.record.add_entries(entries := self._journal(path), path)
-        self.folders.add(path.parent)
         names_a_gpu = any(isinstance(each, journal.Found | journal.Scanned) for each in entries)
         return "other" if names_a_gpu else None
 
@@ -282,7 +280,6 @@ class _Reader:
                     raise ValueError(f"{path} cannot be read: {error}") from error
             else:
                 return None
-        self.folders.add(path.parent)
         return "log"
 
     def _add_json(self, path: Path, text: str, is_ours: bool, note: Note) -> Kind | None:
@@ -296,7 +293,6 @@ class _Reader:
             return None
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         self._logs.add_report(Report.from_fields(fields), digest, path, note)
-        self.folders.add(path.parent)
         return "log"
 
     def _add_scan(self, path: Path, scan: scans.StoredScan) -> None:

@@ -22,8 +22,6 @@ class KeepOut(Listener):
         self._done: set[str] = set()
 
     def step_ended(self, verdict: Verdict) -> None:
-        if not verdict.own_findings:
-            return
         gpus = GpuRecords()
         for finding in verdict.own_findings:
             gpus[finding.device].add(finding)

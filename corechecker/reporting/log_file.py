@@ -44,7 +44,12 @@ class LogFile:
             self._write(durable)
         except OSError as error:
             if durable or not self._warned:
-                self._warn(error)
+                self._warned = True
+                messages.warn(
+                    f"corechecker could not write {self.path}: {error.strerror}. Checking goes on, "
+                    "and findings are still raised and kept in checker.report(). The log catches "
+                    "up once it can be written."
+                )
 
     def flag_if_behind(self) -> None:
         """Leaves an empty file, which even a full disk mostly takes, until the log catches up."""
@@ -86,16 +91,6 @@ class LogFile:
 
     def _is_in_place(self) -> bool:
         try:
-            return self._file is None or os.path.samestat(
-                os.fstat(self._file.fileno()), self.path.stat()
-            )
+            return self._file is None or os.path.samefile(self._file.fileno(), self.path)
         except OSError:
             return False
-
-    def _warn(self, error: OSError) -> None:
-        self._warned = True
-        messages.warn(
-            f"corechecker could not write {self.path}: {error.strerror}. Checking goes on, and "
-            "findings are still raised and kept in checker.report(). The log catches up once it "
-            "can be written."
-        )

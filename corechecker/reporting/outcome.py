@@ -13,9 +13,6 @@ from corechecker.reporting import messages, restarts
 from corechecker.reporting.redaction import UNKNOWN
 from corechecker.text import count, quoted, some
 
-Advice = tuple[str, str]
-"""A sentence and a command."""
-
 _TRUST = {  # its title, its tone, and what is said of the model
     "checked": ("Model good", "good", "can be trusted"),
     "sampled": ("Model spot-checked", "warn", "passed spot checks"),
@@ -123,8 +120,8 @@ class JobOutcome:
             text = f"{text} {unseen}"
         return f"{text} {restarts.PLANTED}" if self.is_planted and is_found else text
 
-    def next_step(self) -> Advice | None:
-        """The job comes first, then the GPU."""
+    def next_step(self) -> tuple[str, str] | None:
+        """A sentence and a command. The job comes first, then the GPU."""
         job = self._job
         if job and job.ends and not self.finished:
             again = f"corechecker run --run-dir {quoted(job.folder)} -- {UNKNOWN}"

@@ -81,11 +81,6 @@ def recognise(folder: Path) -> Contents | None:
     return _trainer(folder, step) if TRAINER_NAME.fullmatch(folder.name) else None
 
 
-def damage(folder: Path, contents: Contents, *, read: bool) -> str | None:
-    """Missing and short files and, with ``read``, wrong CRCs. Safetensors files have no CRC."""
-    return digests.listed(list(_flaws(folder, contents, read)))
-
-
 def _trainer(folder: Path, step: int | None) -> Contents:
     state, config = _json(folder / _TRAINER_STATE), _json(folder / "config.json")
     arguments = _look(folder / "training_args.bin")
@@ -136,7 +131,8 @@ def _megatron(folder: Path, step: int | None) -> Contents:
     )
 
 
-def _flaws(folder: Path, contents: Contents, read: bool) -> Iterator[str]:
+def damage(folder: Path, contents: Contents, *, read: bool) -> str | None:
+    """Missing and short files and, with ``read``, wrong CRCs. Safetensors files have no CRC."""
     needed = set()
     if contents.kind == "trainer":
         needed.add(_TRAINER_STATE)  # the Trainer writes it last
@@ -146,15 +142,16 @@ def _flaws(folder: Path, contents: Contents, read: bool) -> Iterator[str]:
             needed.update(map(str, _part(_json(index), "weight_map").values()))
     elif contents.kind == "megatron" and not _has(folder, "mp_rank_*"):
         needed.update(("metadata.json", "common.pt"))
-    yield from (f"{folder / name} is missing" for name in needed if not isfile(folder / name))
+    flaws = [f"{folder / name} is missing" for name in needed if not isfile(folder / name)]
     paths = [path for path in (*folder.glob("*"), *folder.glob("*/*")) if path.is_file()]
     for sharded in {p.parent for p in paths if p.suffix == ".distcp" or p.name == ".metadata"}:
-        yield from _shard_flaws(sharded, read)
+        flaws += _shard_flaws(sharded, read)
     for path in paths:
         try:
             _open(path, read)
         except Exception as error:  # each library has errors of its own for a damaged file
-            yield f"{path} is damaged: {error}"
+            flaws.append(f"{path} is damaged: {error}")
+    return digests.listed(flaws)
 
 
 def _open(path: Path, read: bool) -> None:
