@@ -38,7 +38,7 @@ def noting_peaks(norm: nn.Module | None, peaks: list[Tensor], work: Callable[[],
 
 def highest(peaks: list[Tensor]) -> float | None:
     """Waits for the device. A NaN that matters reaches the loss, and one in padding does not."""
-    return max(filter(math.isfinite, (abs(x.item()) for x in peaks)), default=None)
+    return max(filter(math.isfinite, map(Tensor.item, peaks)), default=None)
 
 
 def _note(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -47,4 +47,4 @@ def _note(module: nn.Module, args: tuple[Any, ...]) -> None:
     x = torch_private.local_data(args[0])
     if x is not None and x.dtype in _FLOATS and x.numel():
         for peaks in _noting:
-            peaks += x.detach().aminmax()
+            peaks.append(torch.linalg.vector_norm(x.detach(), math.inf))
