@@ -13,7 +13,7 @@ from corechecker.cli.usage import UsageError, blaming_input, parse_fault
 from corechecker.datatypes.fault import UNITS, ArmedFault, arm, fault_of
 from corechecker.datatypes.probes import Probe
 from corechecker.devices import Device, open_device
-from corechecker.diagnostics.scan import Scan, Scanner, Symptom
+from corechecker.diagnostics.scan import Scanner, Symptom
 from corechecker.formats import Format, json_number
 from corechecker.reporting.messages import CLEAN, CORRUPTION, COULD_NOT_CHECK
 from corechecker.reporting.restarts import PLANTED
@@ -101,8 +101,7 @@ class Session:
         describe: Callable[[Scanner], tuple[dict[str, Any], str]],
     ) -> str:
         """Prints the verdict, and returns it. ``describe`` gives a GPU's own fields, and a line."""
-        scans = [scanner.result() for scanner in self.scanners]
-        details = list(zip(scans, map(describe, self.scanners), strict=True))
+        scans = self.scanners
         problems = self._unopened + [f"{s.device.id}: {why}" for s in scans for why in s.problems]
         verdict, conclusion = _conclude(scans, problems)
         simulated = any(scan.device.simulated for scan in scans)
@@ -117,15 +116,15 @@ class Session:
                 seconds=round(self._elapsed(), 2),
                 host=identity.host(),
                 **fields,
-                devices=[_entry(scan) | own for scan, (own, _) in details],
+                devices=[_entry(scan) | describe(scan)[0] for scan in scans],
             )
             print(text)
             return verdict
         out = terminal.console()
-        for scan, (_, line) in details:
+        for scan in scans:
             out.print(f"{scan.device.name} ({scan.device.id})", style="bold")
-            out.print(terminal.sm_map(scan.sms, scan.faulty, scan.unreached))
-            out.print(line)
+            out.print(terminal.sm_map(sorted(scan.sms), scan.faulty, scan.unreached))
+            out.print(describe(scan)[1])
             for symptom in scan.symptoms:
                 out.print(_sentence(symptom), style="red")
             out.print()
@@ -145,12 +144,12 @@ def require_reach(faults: Sequence[ArmedFault], device: Device) -> None:
         require_sms(faults, device)
 
 
-def _entry(scan: Scan) -> dict[str, Any]:
+def _entry(scan: Scanner) -> dict[str, Any]:
     return {
         "device": scan.device.id,
         "name": scan.device.name,
         "gpu": identity.gpu(scan.device.id),
-        "sms": scan.sms,
+        "sms": sorted(scan.sms),
         "unreached_sms": scan.unreached,
         "faulty_units": scan.faulty,
         "symptoms": [vars(each) | {"error": json_number(each.error)} for each in scan.symptoms],
@@ -165,10 +164,10 @@ def _sentence(symptom: Symptom) -> str:
     return f'{symptom.unit}: {what} ({times}{size}; first in "{symptom.probe}").'
 
 
-def _conclude(scans: Sequence[Scan], problems: Sequence[str]) -> tuple[str, str]:
+def _conclude(scans: Sequence[Scanner], problems: Sequence[str]) -> tuple[str, str]:
     """The verdict, and the same as a sentence."""
     parts = []
-    for scan in filter(lambda scan: scan.corrupt, scans):
+    for scan in filter(lambda scan: scan.symptoms, scans):
         sms = [f"SM {sm} ({', '.join(units)})" for sm, units in scan.faulty.items()]
         parts.append(f"{scan.device.id}, {' and '.join(sms) or 'no SM named'}")
     if parts:

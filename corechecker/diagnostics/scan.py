@@ -44,25 +44,6 @@ class Symptom:
     error: float | None  # the largest, as a share of the largest right value
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scan:
-    """What the probes showed of one device."""
-
-    device: Device
-    sms: list[int]
-    faulty: dict[int, list[str]]  # the convicted SMs, each with the units in which it lost
-    symptoms: list[Symptom]
-    unreached: list[int]  # the SMs that missed some probe
-    problems: list[str]  # why it could not check
-    units: list[str]  # those that were probed
-    absent_units: list[str]  # those that the device lacks
-    probes: int
-
-    @property
-    def corrupt(self) -> bool:
-        return bool(self.symptoms)
-
-
 class _Truth(NamedTuple):
     """What most SMs make of a probe."""
 
@@ -82,14 +63,14 @@ class Scanner:
         self.prober = prober_for(device)
         self.majority_error: float | None = None
         """How far the majority's last result was from the CPU's, as in ``Symptom.error``."""
+        self.sms = set(device.sms)
+        self.probed: Counter[str] = Counter()  # by unit
+        self.failure: str | None = None
         self._faults = faults
         self._tally = Tally(self.prober.sm_count)
         self._launches = itertools.count()
         self._symptoms: dict[tuple[str, str, int | None], Symptom] = {}
-        self._sms = set(device.sms)
-        self._always_reached: set[int] | None = None
-        self._probed: Counter[str] = Counter()
-        self.failure: str | None = None
+        self._reached: Counter[int] = Counter()  # how many probes have reached each SM
 
     def examine(self, probe: Probe) -> None:
         """Does nothing if the device lacks the probe's unit, or has failed."""
@@ -97,40 +78,40 @@ class Scanner:
             return
         try:
             with bypassed(), torch.no_grad():
-                reached = self._examine(probe)
+                self._reached.update(self._examine(probe))
+            self.probed[probe.unit] += 1
         except Exception as error:  # a GPU that stops must not take the findings so far with it
             self.failure = f"The {probe.unit} probe ({probe.name}) could not run: {error!r}"
-            return
-        before = reached if self._always_reached is None else self._always_reached
-        self._always_reached = before & reached
-        self._probed[probe.unit] += 1
 
-    def result(self) -> Scan:
-        convicted, reached = self._tally.convicted, self._always_reached or set()
-        faulty: dict[int, list[str]] = {sm: [] for sm in sorted(convicted)}
-        symptoms: dict[tuple[str, str, int | None], Symptom] = {}
-        for symptom in self._symptoms.values():
-            if symptom.sm in faulty:
-                faulty[symptom.sm].append(symptom.unit)
-            _add(symptoms, symptom if symptom.sm in faulty else replace(symptom, sm=None))
-        problems = [self.failure] if self.failure else []
-        missed = max(self.prober.sm_count, len(self._sms)) - len(reached)
-        if missed and not problems:
-            problems.append(
+    @property
+    def symptoms(self) -> list[Symptom]:
+        """With any, the device is corrupt."""
+        merged: dict[tuple[str, str, int | None], Symptom] = {}
+        for each in self._symptoms.values():
+            _add(merged, each if each.sm in self._tally.convicted else replace(each, sm=None))
+        return list(merged.values())
+
+    @property
+    def faulty(self) -> dict[int, list[str]]:
+        """The convicted SMs, each with the units in which it lost."""
+        convicted = sorted(self._tally.convicted)
+        return {sm: [unit for _, unit, loser in self._symptoms if loser == sm] for sm in convicted}
+
+    @property
+    def unreached(self) -> list[int]:
+        """The SMs that missed some probe."""
+        return sorted(sm for sm in self.sms if self._reached[sm] < max(1, self.probed.total()))
+
+    @property
+    def problems(self) -> list[str]:
+        """Why it could not check."""
+        missed = len(self.unreached) + max(0, self.prober.sm_count - len(self.sms))
+        if missed and not self.failure:
+            return [
                 f"{missed} SMs were not reached by every probe. Other work may be holding them: "
                 "scan again when the GPU is idle."
-            )
-        return Scan(
-            device=self.device,
-            sms=sorted(self._sms),
-            faulty=faulty,
-            symptoms=list(symptoms.values()),
-            unreached=sorted(self._sms - reached),
-            problems=problems,
-            units=list(self._probed),
-            absent_units=[unit for unit in OPERATIONS if unit not in self.prober.units],
-            probes=self._probed.total(),
-        )
+            ]
+        return [self.failure] if self.failure else []
 
     def _examine(self, probe: Probe) -> set[int]:
         """Returns the SMs whose results were judged."""
@@ -141,7 +122,7 @@ class Scanner:
         for _ in range(MOST_LAUNCHES):
             poll = self.prober.poll(probe, faults)
             voters = {reading.sm for reading in poll.readings}
-            self._sms |= voters
+            self.sms |= voters
             if poll.operands_changed or poll.readings_changed:
                 self._note("memory", probe)
             if poll.operands_changed or (truth is None and len(voters) < VOTE_SLOTS):
@@ -218,9 +199,9 @@ def one_pass(seed: int) -> Iterator[UnitProbe]:
                 yield draw(unit, operation, values, seed)
 
 
-def short_scan(device: Device, faults: Sequence[ArmedFault] = ()) -> Scan:
+def short_scan(device: Device, faults: Sequence[ArmedFault] = ()) -> Scanner:
     """One pass. It leaves the device's ledger and SM statuses, and torch's random state, alone."""
     scanner = Scanner(device, faults)
     for probe in one_pass(0):
         scanner.examine(probe)
-    return scanner.result()
+    return scanner

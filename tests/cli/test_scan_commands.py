@@ -87,7 +87,7 @@ def test_the_sweep_finds_a_fault_that_needs_values_of_a_certain_size(low):
     for probe in one_pass(0):
         if probe.unit == "bf16":
             scanner.examine(probe)
-    assert scanner.result().faulty == {3: ["bf16"]}
+    assert scanner.faulty == {3: ["bf16"]}
 
 
 def test_an_sm_that_is_never_reached_is_exit_2(command, monkeypatch):

@@ -89,12 +89,11 @@ def test_a_replay_names_the_sm_and_holds_the_rest_to_float64(device, precision):
     site = "output" if precision == "fp16" else "accumulator"
     scanner = Scanner(device, arm(Fault(sm=sm, bit=0, site=site, rows=4)))
     scanner.examine(tile)
-    result = scanner.result()
-    assert (result.faulty, result.problems, len(result.symptoms)) == ({sm: [precision]}, [], 1)
+    assert (scanner.faulty, scanner.problems, len(scanner.symptoms)) == ({sm: [precision]}, [], 1)
     assert scanner.majority_error < 1e-5
 
 
 def test_a_replay_shows_an_error_that_all_sms_share(device):
     scanner = Scanner(device, everywhere(device, kind="relative", rows=256, run=256))
     scanner.examine(TileProbe(unit="fp32", a=torch.ones(1, 1), b=torch.ones(1, 1)))
-    assert [symptom.kind for symptom in scanner.result().symptoms] == ["common"]
+    assert [symptom.kind for symptom in scanner.symptoms] == ["common"]

@@ -27,7 +27,7 @@ def scan(device, unit, *faults, meddle=None):
         poll = scanner.prober.poll
         scanner.prober.poll = lambda *arguments: meddle(poll(*arguments))
     scanner.examine(probe_of(unit))
-    return scanner.result()
+    return scanner
 
 
 def kinds(result):
@@ -111,7 +111,7 @@ def test_an_sm_that_is_never_reached_is_a_problem(device):
         return dataclasses.replace(poll, readings=others)
 
     result = scan(device, "integer", meddle=without_one)
-    assert (result.unreached, result.corrupt) == ([device.sms[1]], False)
+    assert (result.unreached, result.symptoms) == ([device.sms[1]], [])
     assert "not reached" in result.problems[0]
 
 
@@ -160,7 +160,7 @@ def test_a_block_that_moved_is_not_counted(emulator, device):
     """An injected fault's atomic is when it moves."""
     emulator.place(*[[(3, 0) if sm == 3 else sm for sm in device.sms]] * MOST_LAUNCHES)
     result = scan(device, "integer", Fault(sm=3, unit="integer"))
-    assert (result.unreached, result.corrupt) == ([3], False)
+    assert (result.unreached, result.symptoms) == ([3], [])
 
 
 @pytest.mark.on("emulator")
