@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import zlib
-from pathlib import Path
 from typing import Annotated, Any, NoReturn, cast
 
 import typer
@@ -13,7 +12,7 @@ from corechecker.cli.usage import UsageError, blaming_input, parse_fault
 from corechecker.options import Keywords, Options
 from corechecker.supervisor.commands import PLACEHOLDER
 from corechecker.supervisor.gpus import Gpus
-from corechecker.supervisor.launcher import Launcher, say
+from corechecker.supervisor.launcher import Launcher
 from corechecker.supervisor.notices import WEBHOOK, Notifier
 from corechecker.supervisor.settings import Planted, Settings
 from corechecker.text import count
@@ -126,12 +125,8 @@ def run(
             raise UsageError(f"--exclude takes an id from `corechecker devices`, not {device!r}.")
     planted = [_planted(text, gpus) for text in inject or ()]
     with blaming_input(ValueError):
-        folder = cast(Path, Options.of(cast(Keywords, given)).run_dir)
+        folder = Options.of(cast(Keywords, given)).run_dir
         del given["run_dir"]
-        metrics = prometheus_dir and os.path.abspath(os.path.expanduser(prometheus_dir))
-        notifier = Notifier(
-            str(folder), say, command=tell_command, webhook=webhook, prometheus_dir=metrics
-        )
         settings = Settings(
             run_dir=str(folder),
             options=given,
@@ -139,16 +134,11 @@ def run(
             resume=resume,
             restart_anyway=restart_anyway,
             check_evaluation=check_evaluation,
-            prometheus_dir=metrics,
+            prometheus_dir=prometheus_dir and os.path.abspath(os.path.expanduser(prometheus_dir)),
+            left_out=exclude or (),
         )
-        launcher = Launcher(
-            command,
-            gpus,
-            settings,
-            max_restarts=max_restarts,
-            exclude=exclude or (),
-            notifier=notifier,
-        )
+        notifier = Notifier(settings, command=tell_command, webhook=webhook)
+        launcher = Launcher(command, gpus, settings, notifier, max_restarts)
     raise typer.Exit(launcher.run())
 
 

@@ -24,7 +24,7 @@ from corechecker.record.journal import Found, Training, only
 from corechecker.record.manifest import Contents
 from corechecker.recovery.errors import ResumeError
 from corechecker.supervisor import follower, keeper, rollback, settings, worker
-from corechecker.supervisor.succession import SCRIPT, Past, warn, warn_of_samples
+from corechecker.supervisor.succession import SCRIPT, Past, warn, warn_of_batch, warn_of_samples
 from corechecker.supervisor.worker import PROGRESS
 
 
@@ -84,10 +84,7 @@ def _keep_batch(accelerator: Any, run: _Run, wanted: int, ranks: int) -> None:
         raise ResumeError(f"This job cannot keep its global batch of {wanted} on {ranks} ranks.")
     run.growth, run.loader_batch = Fraction(together, run.loader_batch), together
     run.more_ranks = int(ranks * run.growth) - ranks
-    warn(
-        f"corechecker run keeps the global batch at {wanted}, with a batch of {together // ranks} "
-        "on each rank."
-    )
+    warn_of_batch(wanted, f"a batch of {together // ranks} on each rank")
 
 
 def _global_batch(accelerator: Any) -> int:
@@ -225,7 +222,7 @@ def _begin(accelerator: Any, run: _Run, folder: Path) -> None:
         run.keeper = keeper.Keeper(folder, accelerator._models, run.start)
     had_begun, run.has_begun = run.has_begun, True
     if accelerator.is_local_main_process and not had_begun:
-        begun = (past := Past.read(folder)).beginning(
+        begun = (past := Past(folder)).beginning(
             step=run.start.step if run.start else 0,
             checkpoint=str(run.start.path) if run.start else None,
             global_batch=_global_batch(accelerator),

@@ -15,13 +15,9 @@ from corechecker.intercept.patches import around
 from corechecker.supervisor import settings, worker
 
 
+@worker.giving_up(stop=lambda: None)
 def imported(module: ModuleType) -> None:
     """sitecustomize calls this for each module that it watches, which may be of any version."""
-    with worker.giving_up(stop=lambda: None):
-        _attach(module)
-
-
-def _attach(module: ModuleType) -> None:
     match module.__name__:
         case "torch":
             _require_a_gpu_each()

@@ -72,18 +72,16 @@ class Keeper:
     def prune(
         self, *, final: bool = False, spare: Callable[[], Collection[Path]] = lambda: ()
     ) -> None:
-        def is_spent(each: Checkpoint) -> bool:
-            """Otherwise it is all that tells of a doubt on the library's file."""
+        def may_go(each: Checkpoint) -> bool:
+            """Not an older one that is all that tells of a doubt on the library's file."""
             in_doubt = policy.suspicion(each) or policy.is_at_risk(each)
             has_moved = (each.path / rollback.MOVED).exists()
-            return not (has_moved or (in_doubt and rollback.is_in_place(each)))
-
-        def of_ours(each: Checkpoint) -> bool:
-            return is_spent(each) or each.path == newest
+            tells = has_moved or (in_doubt and rollback.is_in_place(each))
+            return each.path == newest or not tells
 
         with _contained(self.folder):
             newest = next((each.path for each in rollback.kept_in(self.folder)), None)
-            self._store.prune(World.alone(), keep=1, ours=of_ours, spare=spare(), final=final)
+            self._store.prune(World.alone(), keep=1, ours=may_go, spare=spare(), final=final)
 
 
 def vouch(path: Path, *stores: Path) -> Checkpoint | None:

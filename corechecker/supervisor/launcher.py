@@ -1,13 +1,11 @@
 """Runs the command, and after a finding runs it again without the GPU at fault."""
 
-import contextlib
 import dataclasses
 import math
 import os
 import shlex
-import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from corechecker import policy
@@ -28,11 +26,11 @@ from corechecker.reporting.launchers import GPUS
 from corechecker.supervisor import commands, rollback
 from corechecker.supervisor.claim import claim
 from corechecker.supervisor.gpus import Gpus
-from corechecker.supervisor.notices import Notifier
+from corechecker.supervisor.notices import Notifier, say
 from corechecker.supervisor.pipe import JournalPipe
 from corechecker.supervisor.processes import Runner
 from corechecker.supervisor.settings import Settings
-from corechecker.text import count, printable, quoted
+from corechecker.text import count, quoted
 
 NEEDS_OTHER_GPUS = 75
 """EX_TEMPFAIL of sysexits.h."""
@@ -53,14 +51,11 @@ class Launcher:
         command: Sequence[str],
         gpus: Gpus,
         settings: Settings,
-        *,
-        max_restarts: int,
-        exclude: Collection[str],
         notifier: Notifier,
+        max_restarts: int,
     ) -> None:
         self._command, self._gpus, self._notifier = command, gpus, notifier
-        self._max_restarts, self._restart_anyway = max_restarts, settings.restart_anyway
-        self._records = Path(settings.run_dir)
+        self._max_restarts, self._records = max_restarts, Path(settings.run_dir)
         node = gpus.simulated and gpus.simulated.start  # a range of its own stands for a node
         self._run_dir, self._lock = claim(self._records, node or 0)
         if self._run_dir != self._records:
@@ -69,7 +64,6 @@ class Launcher:
                 f"it, give --run-dir {quoted(self._run_dir)}."
             )
         self._earlier = journal.current_job(journal.read_folder(self._run_dir))
-        self._left_a_cluster = {f.device for f in only(Found, self._earlier) if f.nodes > 1}
         self._journal = journal.create(self._run_dir)
         self._tail, self._pipe = journal.JournalTail(self._journal), JournalPipe()
         self._settings = dataclasses.replace(
@@ -82,7 +76,7 @@ class Launcher:
         self._seen: set[bytes] = set()
         self._obstacle = commands.obstacle(command)
         self._why = self._condemned()
-        self._left_out = {*exclude, *self._why}
+        self._left_out = {*settings.left_out, *self._why}
         self._runner = Runner()
 
     def run(self) -> int:
@@ -102,7 +96,7 @@ class Launcher:
             status, entries = self._attempt(devices)
             found = [each for each in only(Found, entries) if each.stops]
             if (misfits := only(Misfit, entries)) and nodes == 1 and not self._runner.interrupted:
-                fewer = self._choose(self._bad(), misfits, nodes=1)
+                fewer = self._choose(misfits)
                 if fewer and len(fewer) < (len(devices) if devices else self._gpus.count):
                     devices = fewer
                     continue
@@ -185,7 +179,7 @@ class Launcher:
     def _first_devices(self) -> list[str] | None:
         """None for all of them."""
         bad = self._bad()
-        if self._left_a_cluster.intersection(bad):
+        if any(each.nodes > 1 and each.device in bad for each in only(Found, self._earlier)):
             raise _NoGpusError(f"This node stays out of the job, because of {', '.join(bad)}.")
         if bad:
             say(f"leaving out {', '.join(bad)}.")
@@ -193,7 +187,7 @@ class Launcher:
             say(f"{device}: {self._why[device]}.")
         # How many nodes there will be is known only after the rendezvous.
         alone = all(each.ranks <= self._gpus.count for each in only(Opened, self._earlier)[-1:])
-        return self._choose(bad, _binding(self._earlier) if alone else [], nodes=1)
+        return self._choose(_binding(self._earlier) if alone else [])
 
     def _next_devices(self, found: Sequence[Found]) -> list[str] | None:
         before = self._bad()
@@ -204,7 +198,7 @@ class Launcher:
         if nodes > 1 and self._bad() != before:
             raise _NoGpusError("This node leaves the job. The others go on without it.")
         nodes -= len({each.node for each in found if not (each.tied or each.here)})
-        return self._choose(self._bad(), loops, nodes=max(1, nodes), may_wait=found[0].nodes > 1)
+        return self._choose(loops, nodes=max(1, nodes), may_wait=found[0].nodes > 1)
 
     def _condemned(self) -> dict[str, str]:
         record = reader.read(filter(os.path.isdir, [self._records]), steps=False)
@@ -218,18 +212,14 @@ class Launcher:
         return sorted(self._left_out & self._gpus.names.keys()) if self._left_out else []
 
     def _choose(
-        self,
-        bad: Collection[str],
-        loops: Sequence[Training | Misfit],
-        *,
-        nodes: int,
-        may_wait: bool = False,
+        self, loops: Sequence[Training | Misfit], *, nodes: int = 1, may_wait: bool = False
     ) -> list[str] | None:
         """The most GPUs that fit each loop's global batch, as long as that must stay.
 
         Args:
             may_wait: If no number fits, another node may yet join.
         """
+        bad = self._bad()
         healthy = self._gpus.count - len(bad)
         if bad and healthy <= 0:
             raise _NoGpusError("No healthy GPU is left here.")
@@ -245,7 +235,7 @@ class Launcher:
         return [device for device in self._gpus.names if device not in bad][:number]
 
     def _refusal(self, done: int, entries: Sequence[Entry], found: Sequence[Found]) -> str | None:
-        if found and not (only(Training, entries) or self._restart_anyway):
+        if found and not (only(Training, entries) or self._settings.restart_anyway):
             return (
                 "The job was not restarted, because corechecker cannot resume this script. If it "
                 "should start over, or resumes by itself from before the steps in doubt, run the "
@@ -259,23 +249,22 @@ class Launcher:
         return None
 
     def _ended(self, status: int, found: Sequence[Found], entries: Sequence[Entry]) -> End:
-        if interrupted := self._runner.interrupted:
-            outcome = f"The job was ended by {interrupted.name}."
-            return End(status=status or int(bool(found)), finished=False, outcome=outcome)
-        if status:
+        if signal := self._runner.interrupted:
+            status, outcome = status or int(bool(found)), f"The job was ended by {signal.name}."
+        elif status and only(journal.Trained, entries) and not journal.interrupted(entries):
+            outcome = (
+                "The training finished, and then the command failed. The same command goes on "
+                "from the last checkpoint, and does not start over."
+            )
+        elif status:
             outcome = "The job failed, and no finding was the cause, so it was not restarted."
-            if only(journal.Trained, entries) and not journal.interrupted(entries):
-                outcome = (
-                    "The training finished, and then the command failed. The same command goes on "
-                    "from the last checkpoint, and does not start over."
-                )
-            return End(status=status, finished=False, outcome=outcome)
-        if journal.interrupted(entries):  # a pipe or a shell script has hidden its status
+        elif journal.interrupted(entries):  # a pipe or a shell script has hidden its status
             outcome = (
                 "The command succeeded, but its training did not end. The same command resumes it."
             )
-            return End(status=0, finished=False, outcome=outcome)
-        return End(status=0, finished=True, outcome="The job finished.")
+        else:
+            return End(status=0, finished=True, outcome="The job finished.")
+        return End(status=status, finished=False, outcome=outcome)
 
     def _note(self, entry: Entry) -> None:
         try:
@@ -310,8 +299,3 @@ class Launcher:
 def _binding(entries: Sequence[Entry]) -> list[Training]:
     """The loops whose batch limits the number of GPUs. One process may use any number."""
     return only(Training, entries) if any(each.ranks > 1 for each in only(Opened, entries)) else []
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal may be gone, and the job goes on
-        print(f"corechecker run: {printable(text)}", file=sys.stderr, flush=True)

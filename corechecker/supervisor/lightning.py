@@ -157,7 +157,7 @@ def _folder(trainer: Any) -> Path | None:
 
 
 def _choose(folder: Path, wanted: Any) -> _Fit:
-    past = Past.read(folder)
+    past = Past(folder)
     kept = keeper.vouch(Path(wanted), folder) if wanted else None
     if past.is_new(_name(wanted, kept)):
         return _Fit(past, wanted, kept, named=True)

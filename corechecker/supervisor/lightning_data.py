@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 from corechecker.record.manifest import Contents
 from corechecker.recovery.errors import ResumeError
 from corechecker.supervisor import follower
-from corechecker.supervisor.succession import warn, warn_of_samples
+from corechecker.supervisor.succession import warn_of_batch, warn_of_samples
 
 
 def global_batch(trainer: Any) -> int:
@@ -40,10 +40,7 @@ def keep_batch(trainer: Any, wanted: int | None) -> None:
         trainer.val_check_batch = max(1, trainer.val_check_batch * accumulation // before)
     if isinstance(trainer.limit_train_batches, int):
         warn_of_samples("limit_train_batches counts the batches of one rank")
-    warn(
-        f"corechecker run keeps the global batch at {wanted}, with an accumulation of "
-        f"{accumulation}."
-    )
+    warn_of_batch(wanted, f"an accumulation of {accumulation}")
 
 
 def take_up(trainer: Any, saved: Contents) -> None:

@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 import urllib.parse
@@ -20,6 +21,7 @@ from typing import Any
 from corechecker.formats import NOTICE
 from corechecker.record.journal import Attempt, End, Entry, Found
 from corechecker.reporting import messages, restarts
+from corechecker.supervisor.settings import Settings
 from corechecker.text import count, printable
 
 WEBHOOK = "CORECHECKER_WEBHOOK"
@@ -35,6 +37,11 @@ _TURN = 1.5  # seconds that a notice waits for the one before it, to keep their 
 Notice = dict[str, Any]
 
 
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may be gone, and the job goes on
+        print(f"corechecker run: {printable(text)}", file=sys.stderr, flush=True)
+
+
 class _RefusedError(Exception):
     """The message says why, and holds no URL."""
 
@@ -42,16 +49,8 @@ class _RefusedError(Exception):
 class Notifier:
     """Raises ValueError for a receiver that can never work."""
 
-    def __init__(
-        self,
-        run_dir: str,
-        say: Callable[[str], None],
-        *,
-        command: str | None = None,
-        webhook: str | None = None,
-        prometheus_dir: str | None = None,
-    ) -> None:
-        self._run_dir, self._say = run_dir, say
+    def __init__(self, settings: Settings, *, command: str | None, webhook: str | None) -> None:
+        self._run_dir = settings.run_dir
         self._receivers: dict[str, Callable[[Notice], None]] = {}
         self._deliveries: dict[str, list[threading.Thread]] = {}
         self._processes: set[subprocess.Popen[bytes]] = set()
@@ -64,8 +63,8 @@ class Notifier:
             self._receivers["--on-finding"] = functools.partial(self._run, command)
         if webhook is not None:
             self._receivers["--webhook"] = functools.partial(_post, _checked(webhook))
-        if prometheus_dir is not None:
-            self._receivers["--prometheus-dir"] = _metrics(prometheus_dir)
+        if settings.prometheus_dir is not None:
+            self._receivers["--prometheus-dir"] = _metrics(settings.prometheus_dir)
 
     def hear(self, entry: Entry) -> None:
         """Takes each entry of this launcher's journal, in order. An End waits for the receivers."""
@@ -118,7 +117,7 @@ class Notifier:
         except Exception as error:  # whose own text may have the URL
             why = str(error) if isinstance(error, _RefusedError) else _reason(error)
             if not self._is_over:
-                self._say(f"{name} failed on the notice {notice['event']!r}: {why}.")
+                say(f"{name} failed on the notice {notice['event']!r}: {why}.")
 
     def _wait(self) -> None:
         deadline = time.monotonic() + LAST_WAIT
@@ -126,7 +125,7 @@ class Notifier:
             for thread in threads:
                 thread.join(max(0, deadline - time.monotonic()))
             if late := sum(thread.is_alive() for thread in threads):
-                self._say(f"{name} has not taken {count(late, 'notice')}, and is not waited for.")
+                say(f"{name} has not taken {count(late, 'notice')}, and is not waited for.")
         self._is_over = True
         for process in list(self._processes):
             _kill(process)

@@ -5,7 +5,6 @@ import os
 import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,24 +26,14 @@ SCRIPT = f"{zlib.crc32(os.fsencode(' '.join(sys.argv))):08x}"
 _ELASTIC = "TORCHELASTIC_RUN_ID"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Past:
-    """What the journals say of a loop that begins."""
+    """What the journals say of a loop that begins. ``mine`` has its earlier runs."""
 
-    folder: Path
-    job: Sequence[Entry]
-    own: Sequence[Entry]
-    call: int
-    mine: list[Training]
-    """Its earlier runs."""
-
-    @classmethod
-    def read(cls, folder: Path) -> "Past":
-        given = settings.given()
-        job = journal.current_job(journal.read_folder(Path(given.run_dir)))
-        own = without_earlier_workers(journal.read([Path(given.journal)]))
-        call, mine = earlier_runs(job, own, str(folder), SCRIPT)
-        return cls(folder=folder, job=job, own=own, call=call, mine=mine)
+    def __init__(self, folder: Path) -> None:
+        given, self.folder = settings.given(), folder
+        self.job = journal.current_job(journal.read_folder(Path(given.run_dir)))
+        self.own = without_earlier_workers(journal.read([Path(given.journal)]))
+        self.call, self.mine = earlier_runs(self.job, self.own, str(folder), SCRIPT)
 
     @property
     def goes_on(self) -> bool:
@@ -130,6 +119,10 @@ class Past:
 def warn(text: str) -> None:
     if this_rank() == 0:
         LOG.warning("%s", printable(text))
+
+
+def warn_of_batch(global_batch: int, how: str) -> None:
+    warn(f"corechecker run keeps the global batch at {global_batch}, with {how}.")
 
 
 def warn_of_samples(why: str) -> None:

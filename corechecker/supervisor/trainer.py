@@ -17,7 +17,7 @@ from corechecker.recovery.collective import World
 from corechecker.recovery.errors import ResumeError
 from corechecker.recovery.inspection import discovery
 from corechecker.supervisor import callbacks, calls, inference, settings, trainer_data, worker
-from corechecker.supervisor.succession import Past, warn
+from corechecker.supervisor.succession import Past, warn_of_batch
 
 _loops: weakref.WeakKeyDictionary[Any, tuple[Past, bool]] = weakref.WeakKeyDictionary()
 """The Trainers that are training and can be resumed: their past, and the journal's ``named``."""
@@ -109,7 +109,7 @@ def _describe(trainer: Any, path: Any) -> Training:
 def _choose(trainer: Any, wanted: Any) -> Any:
     """What to resume from, in place of the script's own ``resume_from_checkpoint``."""
     folder, world = _folder(trainer), World()
-    past = world.on_rank0(lambda: Past.read(folder))
+    past = world.on_rank0(lambda: Past(folder))
     start, name = None, None if not wanted or wanted is True else str(Path(wanted).absolute())
     if past.is_new(name):
         start, is_latest = world.on_rank0(lambda: _look_at(Path(wanted).absolute(), folder))
@@ -148,7 +148,5 @@ def _keep_batch(trainer: Any, global_batch: int | None) -> None:
     trainer_data.keep_samples(trainer, global_batch, micro_batch * replicas)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = micro_batch, accumulation
     trainer._train_batch_size = args.train_batch_size
-    warn(
-        f"corechecker run keeps the global batch at {global_batch}, with a micro-batch of "
-        f"{micro_batch} and an accumulation of {accumulation}."
-    )
+    how = f"a micro-batch of {micro_batch} and an accumulation of {accumulation}"
+    warn_of_batch(global_batch, how)

@@ -13,6 +13,7 @@ import pytest
 
 from corechecker.record import host_list, journal
 from corechecker.supervisor import notices
+from corechecker.supervisor.settings import Settings
 from tests.recovery.support import command
 from tests.reporting.test_prometheus import total
 from tests.supervisor.support import JOBS, PYTHON, Launch, on, until
@@ -128,14 +129,15 @@ def test_receivers_that_never_answer_hold_up_neither_the_restart_nor_the_exit(
 @pytest.mark.parametrize(
     ("status", "why"), [(500, "HTTP status 500"), (302, "HTTP status 302"), (None, "refused")]
 )
-def test_a_receiver_that_fails_is_mentioned_without_its_url(server, status, why):
+def test_a_receiver_that_fails_is_mentioned_without_its_url(server, capfd, status, why):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        server.status, said = status, []
+        server.status = status
         url = server.url if status else f"http://127.0.0.1:{closed.getsockname()[1]}/SECRET"
-        notifier = notices.Notifier("r", said.append, command="exit 3", webhook=url)
+        settings = Settings(run_dir="r", options={}, planted=[], resume=False)
+        notifier = notices.Notifier(settings, command="exit 3", webhook=url)
         notifier.hear(journal.End(status=75, finished=False, outcome=""))
-    by_command, by_webhook = sorted(said)
+    _, by_command, by_webhook = sorted(capfd.readouterr().err.split("corechecker run: "))
     assert ("exit status 3" in by_command, why in by_webhook) == (True, True)
     assert "SECRET" not in by_webhook
 
