@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-import functools
 import hashlib
 import json
 import logging
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
 import torch
@@ -64,20 +63,17 @@ def demo(
     out = terminal.console(stderr=as_json)
     out.print(f"Fine-tuning {subject.name} on Python's manual.\nDevice: {gpu.name}.")
     out.print(f"When faulty, SM {fault.sm} flips bit {BIT} of one number in each tile it computes.")
+    plan = {
+        "healthy, protected": ((), True),
+        "faulty, unprotected": ((fault,), False),
+        "faulty, protected": ((fault,), True),
+    }
     runs = {}
     with terminal.progress_bar() as bar:
-        plan = {
-            "healthy, protected": ((), True),
-            "faulty, unprotected": ((fault,), False),
-            "faulty, protected": ((fault,), True),
-        }
-        tasks = {name: bar.add_task(name, total=steps, start=False) for name in plan}
         for name, (faults, protected) in plan.items():
-            bar.start_task(tasks[name])
+            shown = bar.track(batches, description=name)
             with inject(*faults), host_list.set_aside():
-                runs[name] = _train(
-                    subject.model, batches, protected, functools.partial(bar.advance, tasks[name])
-                )
+                runs[name] = _train(subject.model, torch_device, shown, protected)
 
     healthy, _, repaired = runs.values()
     assert healthy.report is not None
@@ -99,10 +95,10 @@ def demo(
 
 
 def _train(
-    start: nn.Module, batches: torch.Tensor, protected: bool, advance: Callable[[], None]
+    start: nn.Module, device: torch.device, batches: Iterable[torch.Tensor], protected: bool
 ) -> DemoRun:
     torch.manual_seed(0)
-    model = copy.deepcopy(start).to(batches.device).train()
+    model = copy.deepcopy(start).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
     losses = []
     with contextlib.ExitStack() as stack:
@@ -115,13 +111,12 @@ def _train(
         stack.enter_context(contextlib.suppress(CorruptionError))  # and of a run cut short
         for batch in batches:
             with checker.step() if checker else contextlib.nullcontext():
-                with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
+                with torch.autocast(device.type, torch.bfloat16, enabled=batch.is_cuda):
                     loss = model(input_ids=batch, labels=batch, use_cache=False).loss
                 loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
-            advance()
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(parameter.detach().cpu().contiguous().numpy().data)

@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from torch import nn
 
 from corechecker.cli.terminal import console
-from corechecker.cli.usage import UsageError
+from corechecker.cli.usage import UsageError, blaming_input
 
 HUB_PATIENCE_S = 10
 CHARACTERS = 200_000
@@ -59,12 +59,9 @@ def load(name: str, *, is_default: bool) -> Subject:
         )
         return random_model(hidden=128, layers=2)
     console(stderr=True).print(f"Downloading {name}.")
-    try:
+    lead = f"{name!r} cannot be loaded as a causal language model: "
+    with blaming_input(OSError, ValueError, lead=lead):
         return _pretrained(name, local=False)
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"{name!r} cannot be loaded as a causal language model: {error}"
-        ) from error
 
 
 def random_model(*, hidden: int, layers: int) -> Subject:

@@ -77,13 +77,9 @@ def _write_page(summary: Summary, file: Path) -> None:
             f"--html would write over {quoted(file)}. Give it a name such as report.html."
         )
     text = page.render(summary)
-    try:
+    with blaming_input(OSError, lead=f"The page cannot be written to {quoted(file)}: "):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(
-            f"The page cannot be written to {quoted(file)}: {error.strerror}."
-        ) from error
 
 
 def _write_bundle(summary: Summary, file: Path, with_evidence: bool) -> list[str]:

@@ -104,7 +104,10 @@ class CoreCheckerCallback(TrainerCallback):
         patches.around(trainer, "_save_checkpoint", self._save)
         patches.around(trainer, "_load_best_model", self._checkpoints.load_best)
         if self._check_evaluation:
-            patches.around(trainer, "prediction_step", functools.partial(self._predict, trainer))
+            # The script may catch any other error, such as a lack of memory, and train on.
+            closing = self._closing_on(CorruptionError, CheckError)
+            checked = functools.partial(evaluation.checked_batch, trainer, checker)
+            patches.around(trainer, "prediction_step", closing(checked))
         evaluation.trained_under[trainer] = checker
         self._follow_evaluations(trainer)  # if the callback was added later
         add_wrapper(checker, trainer.model_wrapped)
@@ -171,12 +174,6 @@ class CoreCheckerCallback(TrainerCallback):
                 return loop(*args, **kwargs)
 
         vars(trainer)["evaluation_loop"] = around(checked, trainer.evaluation_loop)
-
-    def _predict(self, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-        assert self.checker is not None
-        # The script may catch any other error, such as a lack of memory, and train on.
-        with self._closing_on(CorruptionError, CheckError):
-            return evaluation.checked_batch(trainer, self.checker, *args, **kwargs)
 
     @contextlib.contextmanager
     def _closing_on(self, *errors: type[BaseException]) -> Iterator[None]:

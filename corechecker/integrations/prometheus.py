@@ -4,11 +4,9 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Metric, write_to_textfile
-from prometheus_client.registry import Collector
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, write_to_textfile
 
 from corechecker.checker import listen
 from corechecker.distributed import this_rank
@@ -41,26 +39,26 @@ def export_metrics(
         )
     if (exporter := _exporters.get(registry)) is None:
         exporter = _Exporter()
-        registry.register(exporter)
+        registry.register(exporter.metrics)
         _exporters[registry] = exporter
         listen(exporter)
     exporter.folder = folder
 
 
-class _Exporter(Collector, Listener):
+class _Exporter(Listener):
     """Each rank counts only its own findings, so that sums over ranks are true."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
-        self._own = CollectorRegistry()
+        self.metrics = CollectorRegistry()
         self._written = -math.inf
         self._warned = False
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, ("rank", *labels), "corechecker", registry=self._own)
+            return Counter(name, meaning, ("rank", *labels), "corechecker", registry=self.metrics)
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(name, meaning, ("rank", *labels), "corechecker", registry=self._own)
+            return Gauge(name, meaning, ("rank", *labels), "corechecker", registry=self.metrics)
 
         self._steps = counter("steps", "Steps that have ended.")
         self._checked = counter("steps_checked", "Steps that were checked.")
@@ -75,9 +73,6 @@ class _Exporter(Collector, Listener):
         self._coverage = gauge("coverage_ratio", "As last measured.", "measure", "check")
         self._time = gauge("last_check_timestamp_seconds", "When the last checked step ended.")
         self._simulated = gauge("simulated", "1 if the GPU is simulated.")
-
-    def collect(self) -> Iterable[Metric]:
-        return self._own.collect()
 
     def step_ended(self, verdict: Verdict) -> None:
         rank = this_rank()
@@ -119,7 +114,7 @@ class _Exporter(Collector, Listener):
         self._written = time.monotonic()
         file = self.folder / f"corechecker-rank{this_rank()}.prom"
         try:
-            write_to_textfile(str(file), self._own)
+            write_to_textfile(str(file), self.metrics)
         except OSError as error:
             if not self._warned:
                 LOG.warning("corechecker could not write %s: %s.", file, error.strerror)
