@@ -157,7 +157,7 @@ class Peers:
             try:
                 tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
             except RuntimeError as error:  # a GPU in an error state, which the store does not need
-                store.set("failure", failure or f"rank {this_rank()} lost its GPU: {error}")
+                store.set("failure", failure or f"rank {this_rank()} lost its GPU: {error!r}")
                 store.compare_set("decision", "", _LEAVE)
                 raise
             if failure is not None:
@@ -235,4 +235,4 @@ def _answered() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise NoAnswerError(f"a rank did not answer: {error}") from error
+        raise NoAnswerError(f"a rank did not answer: {error!r}") from error

@@ -7,7 +7,11 @@ UNKNOWN = "YOUR_COMMAND"
 _COMMAND = re.compile(
     rf"^(?:cd .*? && )?(corechecker run .*? --) (?!{UNKNOWN}  # on each node).*", re.DOTALL
 )
-_EXCEPTION = re.compile(r"((?:the step raised|could not be concluded:) \w*).*", re.DOTALL)
+_EXCEPTION = re.compile(
+    r"""((?:the step raised|could not be concluded:|did not answer:) \w*|\b[A-Z]\w*(?=\(['"])).*""",
+    re.DOTALL,
+)
+"""After the words that bring one in, or wherever its repr stands."""
 
 
 def redacted(text: str) -> str:

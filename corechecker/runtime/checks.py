@@ -147,7 +147,7 @@ class Checks:
                     step.attributor.scan_if_unnamed(device, ROUTER.faults)
         except RuntimeError as error:
             # A GPU in an error state must not leave the other ranks waiting.
-            result.problems.append(f"the ledger could not be read: {error}")
+            result.problems.append(f"the ledger could not be read: {error!r}")
         self.steps += not result.inference
         result.gemms_checked = len(step.gemms) + ops.products
         result.unchecked = Counter(ops.unchecked)

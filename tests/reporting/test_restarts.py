@@ -1,5 +1,6 @@
 """The report of a job that was restarted, and the command that restarts one."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import corechecker
+from corechecker.distributed import _answered
 from corechecker.record import journal
 from corechecker.reporting import restart_command as module
 from corechecker.reporting.restart_command import restart_command
@@ -108,19 +110,30 @@ def test_the_log_and_the_page_hold_no_argument_and_no_exceptions_text(tmp_path, 
         assert "--exclude simulated-0 -- YOUR_COMMAND" in text
 
 
-def test_they_hold_no_text_of_an_exception_at_the_end_of_a_step(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("failing", "error", "stored"),
+    [
+        ("runtime.checks.Checks.conclude", OSError, "could not be concluded: OSError"),
+        ("devices.SimulatedDevice.drain", RuntimeError, "could not be read: RuntimeError"),
+        ("distributed.Peers.all_reduce_max", RuntimeError, "did not answer: RuntimeError"),
+    ],
+)
+def test_they_hold_no_text_of_an_exception_at_the_end_of_a_step(
+    tmp_path, monkeypatch, failing, error, stored
+):
     def refuse(*args, **kwargs):
-        raise OSError("no access to /home/KEY/.triton")
+        with _answered() if "Peers" in failing else contextlib.nullcontext():
+            raise error("no access to /home/KEY/.triton")
 
     with corechecker.protect(model := small_model(), run_dir=tmp_path) as checker:
         with pytest.raises(corechecker.CorruptionError):
             step(checker, model, FAULT)
-        monkeypatch.setattr("corechecker.runtime.checks.Checks.conclude", refuse)
+        monkeypatch.setattr(f"corechecker.{failing}", refuse)
         with pytest.raises(corechecker.CheckError, match="KEY"):
             step(checker, model)
     for text in log_in(tmp_path).read_text(), page_of(tmp_path):
         assert "KEY" not in text
-        assert "could not be concluded: OSError" in text
+        assert stored in text
 
 
 def test_the_page_of_an_earlier_releases_log_leaves_them_out_too(tmp_path):
