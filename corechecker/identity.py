@@ -56,16 +56,23 @@ def simulated_id(rank: int) -> str:
     return f"simulated-{numbers[int(os.environ.get('LOCAL_RANK', rank)) % len(numbers)]}"
 
 
+def cuda_id(index: int) -> str:
+    import torch
+
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+
+
 def cuda_names() -> dict[str, str]:
     """Each visible GPU's id, and what CUDA_VISIBLE_DEVICES must call it."""
     import torch
 
     names, given = {}, os.environ.get("CUDA_VISIBLE_DEVICES", "")
     with contextlib.suppress(RuntimeError):
-        for each in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+        for index in range(torch.cuda.device_count()):
+            each = torch.cuda.get_device_properties(index)
             # The name of a MIG instance ends in its profile, such as "MIG 1g.10gb".
             is_instance = " MIG " in each.name or f"MIG-{each.uuid}" in given
-            names[f"GPU-{each.uuid}"] = f"{'MIG' if is_instance else 'GPU'}-{each.uuid}"
+            names[cuda_id(index)] = f"{'MIG' if is_instance else 'GPU'}-{each.uuid}"
     return names
 
 

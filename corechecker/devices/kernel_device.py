@@ -27,6 +27,7 @@ from corechecker.datatypes.limit import Grade, checksum_weights
 from corechecker.datatypes.tiling import Tiling, shared_memory
 from corechecker.devices.base import LEDGER_CAPACITY, Device
 from corechecker.errors import CheckError
+from corechecker.identity import cuda_id
 from corechecker.kernels import layout as at
 from corechecker.kernels.blocks import sm_ids_kernel, virtual_sms
 from corechecker.kernels.numerics import INTERPRETED
@@ -184,7 +185,7 @@ class CudaDevice(KernelDevice):
                 f"{gpu.name} cannot be checked: corechecker needs an NVIDIA GPU of compute "
                 "capability 8.0 (A100) or later."
             )
-        self.id, self.name = f"GPU-{gpu.uuid}", gpu.name
+        self.id, self.name = cuda_id(index), gpu.name
         self.torch_device = torch.device("cuda", index)
         blocks = 32 * gpu.multi_processor_count
         with self.current():

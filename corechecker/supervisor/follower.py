@@ -133,18 +133,14 @@ def _export_metrics(folder: str) -> object:
 
 def _own_gpu() -> str:
     if torch.cuda.is_available():
-        return _id(torch.cuda.current_device())
+        return identity.cuda_id(torch.cuda.current_device())
     return identity.simulated_id(this_rank())
 
 
 def _gpus_in_use() -> set[str]:
     """One process may spread its model over several."""
     indices = filter(torch.cuda.memory_allocated, range(torch.cuda.device_count()))
-    return {_own_gpu(), *map(_id, indices)}
-
-
-def _id(index: int) -> str:
-    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+    return {_own_gpu(), *map(identity.cuda_id, indices)}
 
 
 def _plant(step: int) -> None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from corechecker.supervisor.models import Models
 
 MOST_CALLS = 100_000
+"""Of modules, between two verdicts. A loop that trains counts those with no gradients."""
 
 
 class _Watch:

@@ -27,9 +27,6 @@ from corechecker.supervisor import calls, company, inference, worker
 from corechecker.supervisor.models import Models
 from corechecker.supervisor.worker import PROGRESS
 
-MOST_CALLS = 100_000
-"""After this many calls of modules with no gradients, they are judged as inference."""
-
 
 class _Loop:
     def __init__(self) -> None:
@@ -142,7 +139,7 @@ class _Loop:
             if module is not None:
                 self._models.add(module)
             self._has_backward, self._calls = False, self._calls + 1
-            if self._calls % MOST_CALLS == 0 and not torch.is_grad_enabled():
+            if self._calls % inference.MOST_CALLS == 0 and not torch.is_grad_enabled():
                 drop_step(self._checker)
             begin_step(self._checker)
             if torch.is_grad_enabled() or module is None:

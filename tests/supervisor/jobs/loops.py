@@ -216,12 +216,12 @@ def frozen_backbone():
 
 
 def serves_afterwards():
-    from corechecker.supervisor import loop
+    from corechecker.supervisor import inference
 
     model, optimizer = make()
     model(batch()).backward()
     update(optimizer)
-    loop.MOST_CALLS = 6  # a pass has three
+    inference.MOST_CALLS = 6  # a pass has three
     with torch.no_grad():
         for _ in range(7):
             model(batch())
