@@ -171,7 +171,8 @@ def test_fifty_sequence_lengths_need_only_the_kernels_of_two_tilings(target):
             x = torch.empty(length, 2048, dtype=torch.bfloat16, requires_grad=True)
             torch.autograd.grad(nn.functional.linear(x, weight), (x, weight), torch.empty_like(x))
             compiled.append(len({id(binary) for binary in device.launched}))
-    assert compiled[0] == (4 if target == 90 else 10)  # on Hopper, one replay serves all three
+    # A pass has four kernels on the general path. On Hopper it has one, and all share a replay.
+    assert compiled[0] == (4 if target == 90 else 12)
     assert compiled[-1] <= 2 * compiled[0]
 
 
