@@ -121,7 +121,7 @@ def residuals(device: KernelDevice) -> list[Row]:
     An fp32 output is the accumulator itself, and takes the general path. A 16-bit one is fused.
     """
     tiny, torch_device = device.simulated, device.torch_device
-    (m, n), depths = ((64, 128), DEPTHS[:1]) if tiny else ((2048, 4096), DEPTHS)
+    (m, n), depths = ((128, 128), DEPTHS[:1]) if tiny else ((2048, 4096), DEPTHS)
     rows, paths = [], [(precision, False) for precision in DTYPES]
     paths += [(precision, True) for precision in DTYPES if device.fused_tilings(precision)]
     for precision, fused in paths:
@@ -132,6 +132,7 @@ def residuals(device: KernelDevice) -> list[Row]:
                 out = a.new_empty(m, n, dtype=dtype if fused else torch.float32)
                 gemm = Gemm(a=a, b=b.T, out=out, precision=precision)
                 stages = _run(device, gemm)
+                assert stages.tiling.fused == fused
                 if fused:
                     seen, squares, expected, scale = sums_of_quarters(stages)
                     shares = (seen - expected).abs() / quarters.bound(squares, expected, scale, k)
