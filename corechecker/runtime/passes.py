@@ -19,6 +19,7 @@ from corechecker.runtime.trigger import Readings
 
 T = TypeVar("T")
 
+_NUMBER = Tensor, type(None), Real
 _running: list["Passes"] = []
 
 
@@ -72,7 +73,7 @@ class Passes:
             except Exception as error:  # a batch may be any object, and the job must not notice
                 self.obstacle = f"its batch or its state cannot be copied ({type(error).__name__})"
         loss = self._watched(first)
-        if not isinstance(loss, Tensor | Real | None):
+        if not isinstance(loss, _NUMBER):
             raise TypeError(
                 f"A step's work must return its loss, as a tensor or a number, or else None. It "
                 f"returned a {type(loss).__name__}."
@@ -162,7 +163,7 @@ def _noting_scaler(scale: Callable[..., Any]) -> Callable[..., Any]:
 
 def with_clipping(work: Callable[[], T], clip: Callable[[], Any] | None) -> tuple[T, Any]:
     loss, norm = work(), clip and clip()
-    if not isinstance(norm, Tensor | Real | None):
+    if not isinstance(norm, _NUMBER):
         raise TypeError(f"clip must return the gradients' norm, not a {type(norm).__name__}.")
     return loss, norm
 
@@ -187,10 +188,13 @@ def _norms(gradients: Sequence[Tensor]) -> list[Tensor]:
 
 def _total(values: Iterable[Any]) -> float | None:
     """The sum of their magnitudes."""
-    local = (torch_private.local_data(x) if isinstance(x, Tensor) else x for x in values)
-    single = (x.detach().mean() if getattr(x, "ndim", 0) else x for x in local if x is not None)
-    numbers = [abs(x.item() if isinstance(x, Tensor) else float(x)) for x in single]
-    return sum(numbers) if numbers else None
+    total = None
+    for x in values:
+        if isinstance(x, Tensor) and (x := torch_private.local_data(x)) is not None:
+            x = (x.detach().mean() if x.ndim else x).item()
+        if x is not None:
+            total = (total or 0.0) + float(abs(x))
+    return total
 
 
 def _copied(value: Any, tensors: list[Tensor]) -> Any:

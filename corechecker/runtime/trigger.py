@@ -1,5 +1,6 @@
 """Tells a suspicious step by its loss, gradient norm and activations. It accuses nobody."""
 
+import bisect
 import enum
 import math
 from collections import deque
@@ -37,14 +38,14 @@ class Readings(NamedTuple):
 class RecentRange:
     def __init__(self, far_above: float) -> None:
         self._far_above = far_above
-        self._values: deque[float] = deque(maxlen=WINDOW)
+        self._values: deque[float] = deque()
+        self._ordered: list[float] = []
 
     def judge(self, value: float | None) -> Anomaly:
         if value is not None and not math.isfinite(value):
             return Anomaly.NON_FINITE
-        if value is None or not self._values:
+        if value is None or not (ordered := self._ordered):
             return Anomaly.NONE
-        ordered = sorted(self._values)
         top = ordered[-1 - len(ordered) // 8]  # so that one spike does not hide the next
         is_usual = ordered[0] / FAR_BELOW <= value <= top * self._far_above
         return Anomaly.NONE if is_usual else Anomaly.OUTLIER
@@ -52,6 +53,9 @@ class RecentRange:
     def add(self, value: float | None) -> None:
         if value is not None and math.isfinite(value):
             self._values.append(value)
+            bisect.insort(self._ordered, value)
+            if len(self._values) > WINDOW:
+                del self._ordered[bisect.bisect_left(self._ordered, self._values.popleft())]
 
 
 def new_ranges() -> list[RecentRange]:

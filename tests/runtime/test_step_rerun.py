@@ -190,6 +190,9 @@ def test_the_range_follows_the_run_and_rounding_is_no_recovery():
     for _ in range(16):
         recent.add(1000.0)
     assert not recent.judge(1000.0)
+    for _ in range(64):
+        recent.add(5.0)
+    assert [bool(recent.judge(x)) for x in (2e-6, 6e-6, 19.0, 21.0)] == [True, False, False, True]
     pairs = (4.1, 3.9), (math.nan, math.inf), (math.nan, 1.0), (4.1, 1.0)
     assert [are_apart(*pair) for pair in pairs] == [False, False, True, True]
 
