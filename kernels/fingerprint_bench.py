@@ -3,8 +3,7 @@
     python kernels/fingerprint_bench.py --out DIR
 
 A copy's bandwidth counts what it reads and what it writes. It writes DIR/fingerprint.csv, and exits
-1 if the fingerprint of the largest contiguous tensor reaches under 90% of that. It also times the
-other kernel that reads whole tensors, for the gradients' norm, beside torch's.
+1 if the fingerprint of the largest contiguous tensor reaches under 90% of that.
 """
 
 import argparse
@@ -20,12 +19,11 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from corechecker.devices.fingerprints import fingerprint
-from corechecker.devices.squares import sums_of_squares
 from scripts import timing
 
 TARGET = 0.9
 MEBIBYTES: tuple[int, ...] = (4, 32, 256, 1024)
-CALLS, GRADIENTS = 200, 150
+CALLS = 200
 LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "contiguous": lambda x: x,
     "attention heads": lambda x: x.view(-1, 256, 16, 128).transpose(1, 2),
@@ -87,10 +85,6 @@ def main() -> int:
     source = torch.randn(max(sizes) << 19, dtype=torch.bfloat16, device=device.torch_device)
     rows = [time_layout(each, source[: size << 19], timer) for each in LAYOUTS for size in sizes]
     print(f"bf16 on {device.name}. A call takes the host {host_microseconds(source[:64]):.1f} µs.")
-    parts = source.chunk(GRADIENTS)
-    ours = timer(lambda: sums_of_squares(parts))
-    torchs = timer(lambda: torch.nn.utils.get_total_norm(parts))
-    print(f"The norm of {source.nbytes >> 20} MiB takes {ours:.0f} µs, and torch's {torchs:.0f}.")
     return 0 if report(rows, device.name, options.out) or options.rehearse else 1
 
 

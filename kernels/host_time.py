@@ -11,7 +11,6 @@ thread's CPU time, and each checked step is compared with an unprotected one jus
 import argparse
 import contextlib
 import ctypes
-import functools
 import gc
 import json
 import logging
@@ -37,11 +36,10 @@ from corechecker.checker import profile_next
 from corechecker.datatypes.gemm import Gemm
 from corechecker.datatypes.ledger import Ledger
 from corechecker.datatypes.tiling import Tiling
-from corechecker.devices import INTERPRET, fingerprints, squares
+from corechecker.devices import INTERPRET, fingerprints
 from corechecker.kernels import layout
 from corechecker.launch import gemm
 from corechecker.launch.fingerprint import Fingerprinter
-from corechecker.launch.squares import SquareSummer
 from corechecker.runtime import device_registry
 from corechecker.runtime.inventory import Inventory
 from corechecker.runtime.router import ROUTER
@@ -116,15 +114,13 @@ class _FullSizeDevice(OfflineDevice):
 
 @contextlib.contextmanager
 def as_at_full_size(driver: StubDriver) -> Iterator[None]:
-    """Has ``protect`` launch its kernels for CPU tensors, as it would on a GPU."""
+    """Has ``protect`` launch its GEMMs and fingerprints for CPU tensors, as it would on a GPU."""
     device = _FullSizeDevice(90, driver)
     kernels = Fingerprinter(device.launcher.runner, device.torch_device, len(device.sms))
-    summer = SquareSummer(device.launcher.runner, device.torch_device, 1, torch.bfloat16)
     with (
         mock.patch.object(device_registry, "open_device", return_value=device),
         mock.patch.object(gemm, "NARROW", 0),
         mock.patch.object(fingerprints, "_kernels", {None: kernels}.get),
-        mock.patch.object(squares, "_kernel", functools.cache(lambda device, dtype: summer)),
         mock.patch.dict(os.environ, {INTERPRET: "1"}),  # which sends CPU tensors to those kernels
     ):
         yield

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from numbers import Real
@@ -13,8 +12,6 @@ from torch import Tensor, nn
 
 from corechecker import torch_private
 from corechecker.checks.rewind import SavedState
-from corechecker.devices.squares import sums_of_squares
-from corechecker.intercept.overrides import bypassed
 from corechecker.intercept.patches import Patches
 from corechecker.runtime.inventory import Inventory
 from corechecker.runtime.peaks import highest, noting_peaks
@@ -51,7 +48,7 @@ class Passes:
         self._fixed: list[Tensor] = []  # there is no copy of these, so they must not change
         self._versions: list[int] = []
         self._held: dict[int, weakref.ref[Tensor]] = {}  # the gradients that the step began with
-        self._held_squares: list[Tensor] = []
+        self._held_norms: list[Tensor] = []
         self._after: SavedState | None = None
 
     def run(self, work: Callable[[], T], clip: Callable[[], Any] | None) -> T:
@@ -87,15 +84,13 @@ class Passes:
     def measure(self) -> Readings:
         """Waits for the device."""
         scaled = self.scaler is not None and self.scaler.is_enabled()
-        if self.norm is None:
-            norm = _norm(_squares(_gradients(self.trained)))
-        else:
-            norm = _total([self.norm])
+        norms = _norms(_gradients(self.trained)) if self.norm is None else [self.norm]
+        loss, norm = _total(self.losses), _total(norms)
         if scaled and norm is not None:
             if not norm < torch.inf:
                 return Readings()  # the scaler skips this update
             norm /= self.scaler.get_scale() if self.norm is None else 1
-        return Readings(_total(self.losses), norm, highest(self._peaks))
+        return Readings(loss, norm, highest(self._peaks))
 
     def why_not_again(self) -> str | None:
         if self.obstacle is not None:
@@ -107,7 +102,7 @@ class Passes:
         parameters = list(self._model.parameters())
         if not _gradients(parameters):
             return "its passes leave no gradients in the model"
-        if any(map(self._is_held, parameters)) and _norm(self._held_squares) != 0:
+        if any(map(self._is_held, parameters)) and _total(self._held_norms) != 0:
             return "it began with gradients from an earlier step, of which there is no copy"
         return None
 
@@ -150,8 +145,7 @@ class Passes:
 
     def _note_gradients(self) -> None:
         if self.clear_gradients and (held := _gradients(self._inventory.parameters)):
-            self._held = {id(x): weakref.ref(x) for x in held}
-            self._held_squares = _squares(held)
+            self._held, self._held_norms = {id(x): weakref.ref(x) for x in held}, _norms(held)
 
     def _is_held(self, parameter: Tensor) -> bool:
         held = self._held.get(id(parameter.grad))
@@ -178,14 +172,18 @@ def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for each in parameters if (gradient := each.grad) is not None]
 
 
-def _squares(gradients: Sequence[Tensor]) -> list[Tensor]:
-    """Of this rank's shards. A norm over all ranks would be a collective."""
-    with bypassed():  # or an injected fault could hit the kernel's table of addresses
-        return sums_of_squares(gradients)
-
-
-def _norm(squares: Sequence[Tensor]) -> float | None:
-    return math.sqrt(sum(map(Tensor.item, squares))) if squares else None
+def _norms(gradients: Sequence[Tensor]) -> list[Tensor]:
+    """Of this rank's shards, one for each device. A norm over all ranks would be a collective."""
+    by_device: dict[int, list[Tensor]] = {}
+    for x in gradients:
+        local = (
+            x if type(x) is Tensor and x.layout is torch.strided else torch_private.local_data(x)
+        )
+        if local is not None:
+            by_device.setdefault(local.get_device(), []).append(local)
+    # get_total_norm does the same in twice the host's time.
+    with torch.no_grad():
+        return [torch.stack(torch._foreach_norm(each)).norm() for each in by_device.values()]
 
 
 def _total(values: Iterable[Any]) -> float | None:

@@ -7,7 +7,6 @@ from torch import nn
 import corechecker
 from corechecker.devices import open_device
 from corechecker.devices.fingerprints import fingerprint
-from corechecker.devices.squares import sums_of_squares
 from corechecker.faults import Fault, inject
 from tests.contract.support import PRECISIONS, assert_accurate, judge, random_gemm
 
@@ -30,16 +29,6 @@ def test_gemm_checks_and_fingerprints_never_sync_the_host(x, tmp_path):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert checker.report().gemms_checked == 2
-
-
-def test_a_sum_of_squares_never_syncs_the_host(x):
-    (expected,) = sums_of_squares([x, x[1:]])  # its self-test does
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        (total,) = sums_of_squares([x, x[1:]])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(total, expected)
 
 
 def test_graph_capture_runs_as_before_and_is_listed(x):

@@ -16,7 +16,6 @@ from corechecker.datatypes.fault import Fault, arm
 from corechecker.datatypes.gemm import Gemm
 from corechecker.launch.fingerprint import Fingerprinter
 from corechecker.launch.runners import DESCRIPTORS, CompiledRunner, Pointer, resolved
-from corechecker.launch.squares import SquareSummer
 from tools.offline import OfflineDevice, checking_on
 from tools.stub_cuda import StubDriver
 
@@ -77,6 +76,3 @@ with device.current():
     fingerprint = Fingerprinter(runner, device.torch_device, 132)
     fingerprint(a), fingerprint(a[:, :, 1:])
     assert compared[6:] == ["product", "flat", "strided", "strided"], compared
-
-    SquareSummer(runner, device.torch_device, 132, a.dtype)([a, b])
-    assert compared[10:] == ["squares"], compared

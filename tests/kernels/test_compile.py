@@ -23,7 +23,6 @@ from corechecker.kernels import probes
 from corechecker.kernels.blocks import sm_ids_kernel
 from corechecker.launch import plan
 from corechecker.launch.fingerprint import Fingerprinter
-from corechecker.launch.squares import BLOCKS_PER_SM, WARPS, SquareSummer
 from scripts.added_work import added_work
 from tools import machine_code
 from tools.machine_code import Binary, expect_flaws, flaws
@@ -329,19 +328,6 @@ def test_fingerprints_of_any_size_need_few_variants_and_contiguous_ones_load_wid
             fingerprint(x), fingerprint(x.transpose(1, 2))
     flat, _ = {id(binary): binary for binary in device.launched}.values()
     assert "LDG.E.128" in flat.sass
-
-
-@pytest.mark.other_tritons
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("target", TARGETS)
-def test_the_sum_of_squares_loads_wide_and_its_blocks_fit_in_one_wave(target, dtype):
-    device = OfflineDevice(target)
-    with device.current():
-        SquareSummer(device.launcher.runner, device.torch_device, 132, dtype)([torch.ones(1)])
-    (binary,) = device.launched
-    registers, stack = binary.registers_and_stack()
-    assert "LDG.E.128" in binary.sass
-    assert (stack, registers * 32 * WARPS * BLOCKS_PER_SM <= 2**16) == (0, True)
 
 
 @pytest.mark.other_tritons

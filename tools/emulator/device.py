@@ -19,7 +19,7 @@ from triton.runtime.cache import get_cache_manager
 import corechecker.devices
 from corechecker.datatypes.fault import ArmedFault
 from corechecker.datatypes.tiling import cdiv
-from corechecker.devices import fingerprints, squares
+from corechecker.devices import fingerprints
 from corechecker.devices.base import LEDGER_CAPACITY
 from corechecker.devices.kernel_device import AS_IT_IS, KernelDevice
 from corechecker.diagnostics import kernel_prober
@@ -29,7 +29,6 @@ from corechecker.launch.fingerprint import Fingerprinter
 from corechecker.launch.gemm import BoundGemm, DeviceLauncher
 from corechecker.launch.plan import GemmPlan
 from corechecker.launch.runners import CompiledRunner, Launch
-from corechecker.launch.squares import SquareSummer
 from corechecker.launch.workspace import CarvedScratch, Workspace
 from tools.emulator.library import integers, library, load
 from tools.emulator.problems import EmulatorError, read_problems
@@ -200,19 +199,6 @@ class EmulatedDevice(KernelDevice):
         """A launch has finished when it returns."""
 
 
-class EmulatedSummer(SquareSummer):
-    _runner: EmulatedRunner
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(EmulatedRunner(), device, 1, dtype)
-
-    def _table(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        for each in (span(x) for x in tensors if not x._is_zerotensor()):
-            library().emulator_allow_loose(each.start, each.stop)
-        self._runner.reachable = (span(table := super()._table(tensors)),)
-        return table
-
-
 @functools.cache
 def install() -> Driver:
     """From now on, CPU tensors go to the emulator and not to the simulated device."""
@@ -261,8 +247,6 @@ def install() -> Driver:
     for owner, name, stand_in in (
         (corechecker.devices, "SimulatedDevice", EmulatedDevice),
         (fingerprints, "_crc", fingerprint),
-        (squares, "_has_kernels", lambda device: True),
-        (squares, "_compile", EmulatedSummer),
         (ArmedFault, "strikes_left", strikes_left),
         (DeviceLauncher, "launch", launch),
         (Workspace, "scratch_for", scratch_for),

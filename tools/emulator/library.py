@@ -27,7 +27,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add_constant": (None, c_void_p, c_uint64),
     "add_instruction": (c_bool, c_void_p, c_char_p, POINTER(c_int), c_int, c_int, c_bool),
     "allow": (None, c_uint64, c_uint64),
-    "allow_loose": (None, c_uint64, c_uint64),
     "allow_loose_word": (None, c_uint64),
     "seed": (None, c_uint64),
     "set_sms": (None, c_int, POINTER(c_int), c_int),

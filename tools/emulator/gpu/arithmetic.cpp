@@ -302,7 +302,6 @@ void define_arithmetic() {
 
   define_float<float>(".f32");
   define_float<double>(".f64");
-  lanewise<double, float>("cvt.f64.f32", same);
   define_fp32_functions();
   define_float_comparisons();
   define_half_conversions<from_f16, to_f16>(".f16");

@@ -3,7 +3,6 @@
 // Global memory is the process's own. A pointer that is passed to a kernel gets its allocation's
 // number in its top bits, which arithmetic keeps. So an access that strays from one tensor into
 // another is out of bounds too.
-#include <algorithm>
 #include <set>
 
 #include "formats.h"
@@ -20,7 +19,6 @@ struct Allocation {
 
 std::vector<Allocation> allocations;  // of the coming launch; the tag is the index plus one
 std::set<u64> loose_words;            // that kernels find through addresses in memory
-std::vector<Allocation> loose_spans;  // likewise, for the coming launch alone
 
 template <class T, int COUNT, bool SHARED>
 void load(Warp& warp) {
@@ -154,14 +152,9 @@ void define_matrix_moves(int count, bool transposed) {
 
 extern "C" void emulator_allow(u64 begin, u64 end) { allocations.push_back({begin, end}); }
 
-extern "C" void emulator_allow_loose(u64 begin, u64 end) { loose_spans.push_back({begin, end}); }
-
 extern "C" void emulator_allow_loose_word(u64 address) { loose_words.insert(address); }
 
-void forget_allocations() {
-  allocations.clear();
-  loose_spans.clear();
-}
+void forget_allocations() { allocations.clear(); }
 
 u64 tag_pointer(u64 address) {
   u64 tag = 0;  // views of one tensor may start alike, and then the longest counts
@@ -174,9 +167,9 @@ u64 tag_pointer(u64 address) {
 u8* access_global(Warp& warp, u64 tagged, u32 bytes, Access access) {
   u64 tag = tagged >> TAG_SHIFT, address = tagged ^ tag << TAG_SHIFT;
   if (address % std::bit_ceil(bytes)) fail(warp, "misaligned access to global memory");
-  auto holds = [=](const Allocation& a) { return a.begin <= address && address + bytes <= a.end; };
-  bool inside = tag ? tag <= allocations.size() && holds(allocations[tag - 1])
-                    : loose_words.contains(address) || std::ranges::any_of(loose_spans, holds);
+  bool inside = tag ? tag <= allocations.size() && allocations[tag - 1].begin <= address &&
+                          address + bytes <= allocations[tag - 1].end
+                    : loose_words.contains(address);
   if (!inside) fail(warp, "out-of-bounds access to global memory");
   note_global(warp, address, bytes, access);
   return reinterpret_cast<u8*>(address);
@@ -216,7 +209,6 @@ void define_memory() {
   define_atomic<float>(".add.f32", add);
   define_atomic<float, 2>(".add.v2.f32", add);
   define_atomic<float, 4>(".add.v4.f32", add);
-  define_atomic<double>(".add.f64", [](double old, auto source) { return old + source(0); });
 
   for (int count : {1, 2, 4})
     for (bool transposed : {false, true}) define_matrix_moves(count, transposed);
